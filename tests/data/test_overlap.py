@@ -8,7 +8,6 @@ from table_files import records
 
 import etude
 from etude.config.schema import DataConfig
-from etude.data.text import documents
 from etude.data.text.corpus import TextDatasetBuilder
 
 import support
@@ -83,7 +82,8 @@ def test_a_group_in_two_sources():
 
 
 def test_two_copies_of_a_book_give_up_the_same_passages(monkeypatch):
-    monkeypatch.setattr(documents, "PIECE_CHARS", 50)
+    for module in ("sources", "tokenizer"):
+        monkeypatch.setattr(f"etude.data.text.{module}.PIECE_CHARS", 50)
     write("books/a.txt", book := prose("a", 6000))
     write("books/copy of a.txt", book)
     sides, warnings = sides_and_warnings(train="books")

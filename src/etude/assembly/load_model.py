@@ -40,10 +40,9 @@ from etude.hf.tensor_files import (
 )
 from etude.hf.tokenizer import read_tokenizer
 from etude.inference.model import Model
-from etude.model.config import TransformerConfig
-from etude.model.freezing import apply_lora
+from etude.model.config import LoRA, TransformerConfig
 from etude.model.lazy_weights import build_on_meta, materialize, set_values
-from etude.model.lora import LoRA
+from etude.model.lora import apply_lora
 from etude.model.networks import Companion, Inheritance, Inherited, MaskedLM, NativeNetwork, Network
 from etude.objectives.base import MODEL_FILE
 from etude.objectives.pretrain.electra import GENERATOR, scaled_generator

@@ -19,8 +19,8 @@ from etude.hf.families.base import FOLDER_FIELDS, Family
 from etude.hf.families.registry import FAMILIES, find_export_family, is_headless, read_kind, why_not_native
 from etude.hf.task_config import read_task_config, with_task_config
 from etude.hf.tensor_files import LazyTensor, without_constants
-from etude.model.freezing import base_parameters, merge_lora
 from etude.model.lazy_weights import Source, build_on_meta, defer
+from etude.model.lora import base_parameters, merge_lora
 from etude.model.networks import NativeNetwork, Network
 from etude.tasks.registry import network_class
 

@@ -24,8 +24,8 @@ from etude.hf.inheritance import PROCESSOR_FILES, to_id_list
 from etude.hf.task_config import write_cloze
 from etude.hf.tensor_files import LazyTensor, name_suffix, write_tensors
 from etude.model.config import TransformerConfig
-from etude.model.freezing import merge_lora
 from etude.model.lazy_weights import Source, build_on_meta, defer
+from etude.model.lora import merge_lora
 from etude.model.networks import Inheritance, Inherited, NativeNetwork, Network
 from etude.model.supernet import Shape, slice_parameter
 from etude.tasks.registry import TASKS, network_class

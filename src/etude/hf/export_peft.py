@@ -16,9 +16,8 @@ from etude.errors import ModelError
 from etude.hf.convert import export_tensors, fuse, modules_by_hf_name
 from etude.hf.task_config import write_cloze
 from etude.hf.tensor_files import LazyTensor, open_tensors, write_tensors
-from etude.model.freezing import merge_lora
 from etude.model.lazy_weights import Source, get_source
-from etude.model.lora import LowRank, TokenRows, is_transposed
+from etude.model.lora import LowRank, TokenRows, is_transposed, merge_lora
 from etude.model.networks import Network
 from etude.tasks.registry import TASKS
 from etude.utils.files import expand_user, read_json, to_json, write_files

@@ -81,7 +81,7 @@ class Continuation:
 
 
 def has_blanks(prompt: str) -> bool:
-    """Whether the prompt has a mask for an infilling model to fill."""
+    """Return whether the prompt has a mask for an infilling model to fill."""
     return _MASK.search(prompt) is not None
 
 

@@ -59,7 +59,7 @@ class EmbedOptions:
             raise ConfigError(f"There is no pooling {self.pooling}. {suggest(self.pooling, POOLINGS)}")
 
     def uses_model_pooling(self, architecture: TransformerConfig) -> bool:
-        """Whether these options ask for the model's own vector, and not for some pooling of some layer."""
+        """Return whether these options ask for the model's own vector, not for a pooling of some layer."""
         return self.pooling is None and parse_layer(self.layer, architecture) == [architecture.layers]
 
     def embedder(

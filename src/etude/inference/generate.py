@@ -92,9 +92,8 @@ class Sampling:
             ("samples", self.samples >= 1, "at least 1"),
         ):
             if not is_valid:
-                raise ConfigError(
-                    f"{name.replace('_', '-')} is {getattr(self, name)}, but should be {should}."
-                )
+                flag = name.replace("_", "-")
+                raise ConfigError(f"{flag} is {getattr(self, name)}, but should be {should}.")
 
     def for_model(self, generation_file: Path | None) -> "Sampling":
         """Fill in what a model's `generation_config.json` sets, wherever the caller set nothing."""
@@ -286,7 +285,7 @@ def _is_list(value: Any) -> bool:
 
 
 def _is_row(value: Any) -> bool:
-    """Whether it is a conversation with whatever else its template reads, such as `tools`."""
+    """Return whether it is a conversation with whatever else its template reads, such as `tools`."""
     return isinstance(value, Mapping) and "messages" in value
 
 

@@ -1,4 +1,4 @@
-"""The config of the transformer, whose options cover every native family, and of a task's head."""
+"""The config of the transformer, whose options cover every native family, of a task's head, and of LoRA."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -157,6 +157,21 @@ class TransformerConfig:
         rows = self.vocab_size * (1 if self.tie_embeddings else 2)
         rows += self.max_positions * sum([self.positions == "learned", self.span_positions])
         return self.layers * (attention + mlp) + rows * self.embedding_dim
+
+
+@dataclass(frozen=True)
+class LoRA:
+    """The settings of a network's LoRA adapter, as its checkpoints store them."""
+
+    rank: int
+    alpha: float
+    dropout: float
+    targets: str  # all or attention
+    first_block: int  # those below it get none
+    trains_tables: bool  # whether the embedding and output layer train, as they must for added tokens
+    fused_attention: bool  # the family has one matrix for queries, keys and values, and so one product
+    base: str  # the model that it adapts
+    token_ids: tuple[int, ...] = ()  # those whose rows train, in embeddings that are otherwise frozen
 
 
 def with_expert_options(architecture: TransformerConfig, model: ModelConfig) -> TransformerConfig:

@@ -50,9 +50,8 @@ class TaskNetwork(Network, ABC):
         """Return the head's square layers before its output. `transformers` may keep one in the body."""
         body = {module for name, module in self.body.named_modules() if not name.startswith("pooler")}
         layers = (each for each in self.modules() if isinstance(each, nn.Linear) and each not in body)
-        return [
-            each for each in layers if each is not self.output_layer and each.in_features == each.out_features
-        ]
+        square = (layer for layer in layers if layer.in_features == layer.out_features)
+        return [layer for layer in square if layer is not self.output_layer]
 
 
 def label_scores(outputs: Tensor, task: TaskConfig) -> Tensor:
@@ -62,7 +61,7 @@ def label_scores(outputs: Tensor, task: TaskConfig) -> Tensor:
 
 class _NativeTaskNetwork(NativeNetwork, TaskNetwork):
     def __init__(self, architecture: TransformerConfig, pools: bool, plain: bool) -> None:
-        """A `plain` head has no dropout and no bias."""
+        """Build the head. A `plain` one has no dropout and no bias."""
         super().__init__(architecture)
         hidden, (before_pooler, before_head) = architecture.hidden, architecture.head_dropouts
         self.pooler_dropout = Dropout(before_pooler)

@@ -157,15 +157,15 @@ def _attend_to_neighbours(transformer: Transformer) -> None:
     gain = _GAIN * (128 / architecture.hidden * (architecture.head_dim / 32) ** 0.5) ** 0.5
     shifts = gain * torch.stack([_shift(frequencies, head) for head in range(architecture.heads)])
 
+    unshifted = gain * torch.eye(2 * waves)
+
     def on_waves(weight: Tensor) -> Tensor:
         return weight.view(architecture.heads, architecture.head_dim, -1)[:, : 2 * waves, : 2 * waves]
 
     for block in transformer.blocks:
         assert isinstance(block, Block)
         edit_values(block.attention.query.weight, lambda weight: on_waves(weight).copy_(shifts))
-        edit_values(
-            block.attention.key.weight, lambda weight: on_waves(weight).copy_(gain * torch.eye(2 * waves))
-        )
+        edit_values(block.attention.key.weight, lambda weight: on_waves(weight).copy_(unshifted))
 
 
 def _shift(frequencies: Tensor, head: int) -> Tensor:

@@ -1,37 +1,77 @@
-"""LoRA (Hu et al., 2021): a trained product of two thin matrices beside each frozen one.
+"""Training only part of a network, by freezing or by LoRA, and merging what was trained for export.
 
-With it, a few rows of a frozen embedding or output layer can train too, as `peft`'s trainable tokens do.
+LoRA (Hu et al., 2021) trains a product of two thin matrices beside each frozen one. With it, a few rows of a
+frozen embedding or output layer can train too, as `peft`'s trainable tokens do.
 """
 
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from etude.errors import ConfigError, ModelError
 from etude.model.attention import Attention
+from etude.model.config import LoRA
+from etude.model.heads import TaskNetwork
 from etude.model.layers import Dropout, Linear, OutputLayer
-from etude.model.lazy_weights import build_on_meta, defer
+from etude.model.lazy_weights import Source, build_on_meta, defer, get_source
+from etude.model.networks import Network
 from etude.utils.rng import Stream
 
 
-@dataclass(frozen=True)
-class LoRA:
-    """The settings of a network's LoRA adapter, as its checkpoints store them."""
+def freeze(network: Network, extent: int | str, train_embeddings: bool) -> None:
+    """Freeze the `embeddings`, those and a number of blocks, or `all` of the body.
 
-    rank: int
-    alpha: float
-    dropout: float
-    targets: str  # all or attention
-    first_block: int  # those below it get none
-    trains_tables: bool  # whether the embedding and output layer train, as they must for added tokens
-    fused_attention: bool  # the family has one matrix for queries, keys and values, and so one product
-    base: str  # the model that it adapts
-    token_ids: tuple[int, ...] = ()  # those whose rows train, in embeddings that are otherwise frozen
+    A tied head follows its embedding. With `train_embeddings`, the vocabulary's tensors train in any case.
+    """
+    body, blocks = _body_parameters(network), network.blocks
+    if isinstance(extent, int) and extent > len(blocks):
+        raise ConfigError(f"model.freeze={extent}, but the model has {len(blocks)} blocks.")
+    if extent != "all":
+        in_blocks = {parameter for block in blocks for parameter in block.parameters()}
+        body = list(takewhile(lambda parameter: parameter not in in_blocks, body))
+        for block in blocks[: count_frozen_blocks(extent, len(blocks))]:
+            body += block.parameters()
+    for parameter in body:
+        parameter.requires_grad_(False)
+    for embedding in network.vocabulary_tensors() if train_embeddings else ():
+        embedding.requires_grad_(True)
+
+
+def count_frozen_blocks(extent: int | str | None, blocks: int) -> int:
+    """Return how many of the `blocks` are frozen by this value of `model.freeze`."""
+    return extent if isinstance(extent, int) else blocks if extent == "all" else 0
+
+
+def apply_lora(network: Network, lora: LoRA, stream: Stream) -> None:
+    """Freeze the body and add LoRA to its blocks.
+
+    A task's head still trains, and so do the embeddings if they grew, or else the rows of `lora.token_ids`.
+    """
+    for parameter in _body_parameters(network):
+        parameter.requires_grad_(False)
+    for embedding in network.vocabulary_tensors():
+        embedding.requires_grad_(lora.trains_tables)
+    if lora.token_ids:
+        if not all(0 <= id_ < network.architecture.vocab_size for id_ in lora.token_ids):
+            raise ModelError("LoRA trains a token that the vocabulary lacks.")
+        add_token_rows(network, network.vocabulary_tensors(), lora.token_ids)
+    if lora.first_block >= len(network.blocks):
+        raise ConfigError("model.freeze leaves no block for model.lora to adapt.")
+    for index, block in enumerate(network.blocks):
+        if index >= lora.first_block:
+            add_lora(block, lora, stream.fork(index))
+    network.lora = lora
+
+
+def _body_parameters(network: Network) -> list[Tensor]:
+    """List the body's parameters from the input up, without the pooler that `transformers` keeps there."""
+    return [parameter for name, parameter in network.body.named_parameters() if not name.startswith("pooler")]
 
 
 class LowRank(nn.Module):
@@ -50,8 +90,11 @@ class LowRank(nn.Module):
 
 def add_lora(block: nn.Module, lora: LoRA, stream: Stream) -> None:
     """Add LoRA to a block's target layers. Each keeps its class and names, and gains a child, `lora`."""
-    for name, layer in list(_projections(block)):
-        if lora.targets == "all" or re.search("att(n|ention)", name, re.IGNORECASE):
+    layer: Any
+    for name, layer in list(block.named_modules()):
+        is_linear = isinstance(layer, nn.Linear) and not isinstance(layer, OutputLayer)
+        is_target = lora.targets == "all" or re.search("att(n|ention)", name, re.IGNORECASE)
+        if is_target and (is_linear or is_transposed(layer)):
             outputs, inputs = layer.weight.shape[::-1] if is_transposed(layer) else layer.weight.shape
             layer.lora = build_on_meta(LowRank, inputs, outputs, lora)
             defer(layer.lora.down.weight, partial(_uniform, lora.rank, inputs, stream.fork(name)))
@@ -59,9 +102,7 @@ def add_lora(block: nn.Module, lora: LoRA, stream: Stream) -> None:
             layer.register_forward_hook(_add_product)
     for part in block.modules():
         if lora.fused_attention and isinstance(part, Attention):
-            first, *others = (
-                layer.get_submodule("lora.down") for layer in (part.query, part.key, part.value)
-            )
+            first, *others = (each.get_submodule("lora.down") for each in (part.query, part.key, part.value))
             for down in others:
                 down.weight = first.weight
 
@@ -69,12 +110,6 @@ def add_lora(block: nn.Module, lora: LoRA, stream: Stream) -> None:
 def is_transposed(layer: nn.Module) -> bool:
     """Return whether its weight is [inputs, outputs], as in GPT-1 and GPT-2 in `transformers`."""
     return type(layer).__name__ == "Conv1D"
-
-
-def _projections(block: nn.Module) -> Iterator[tuple[str, Any]]:
-    for name, layer in block.named_modules():
-        if (isinstance(layer, nn.Linear) and not isinstance(layer, OutputLayer)) or is_transposed(layer):
-            yield name, layer
 
 
 def _add_product(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
@@ -119,9 +154,8 @@ def add_token_rows(root: nn.Module, weights: Sequence[Tensor], ids: Sequence[int
     for layer in list(root.modules()):
         if isinstance(layer, nn.Embedding | nn.Linear) and layer.weight in updates:
             layer.lora = TokenRows(ids, updates[layer.weight])
-            layer.register_forward_hook(
-                _add_to_logits if isinstance(layer, nn.Linear) else _add_to_embeddings
-            )
+            hook = _add_to_logits if isinstance(layer, nn.Linear) else _add_to_embeddings
+            layer.register_forward_hook(hook)
 
 
 def _add_to_embeddings(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
@@ -134,3 +168,43 @@ def _add_to_embeddings(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -
 def _add_to_logits(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
     ids = torch.tensor(layer.lora.ids, device=output.device)
     return output.index_add(-1, ids, F.linear(inputs[0], layer.lora.update).to(output.dtype))
+
+
+def base_parameters(network: Network) -> dict[str, Tensor]:
+    """Return all the parameters but those of LoRA and of prompts, for which no family has a place."""
+    parameters = network.named_parameters()
+    return {name: each for name, each in parameters if ".lora." not in name and not name.startswith("cloze.")}
+
+
+def merge_lora(network: Network) -> dict[Tensor, Source]:
+    """Return a source of the exported value of each base parameter, leaving the network as it is.
+
+    The values have LoRA merged in, and a regression head is rescaled to the unit of its targets.
+    """
+    sources = {parameter: get_source(parameter) for parameter in base_parameters(network).values()}
+    layer: Any
+    for layer in network.modules():
+        added = getattr(layer, "lora", None)
+        if isinstance(added, LowRank):
+            sources[layer.weight] = partial(_merged, sources[layer.weight], layer)
+        elif isinstance(added, TokenRows):  # from the unmerged values, since tied layers both come here
+            sources[layer.weight] = partial(_with_rows, get_source(layer.weight), added)
+    if isinstance(network, TaskNetwork) and network.task.problem == "regression":
+        task, head = network.task, network.output_layer
+        sources[head.weight] = partial(_rescaled, sources[head.weight], task.scale, 0.0)
+        if head.bias is not None:
+            sources[head.bias] = partial(_rescaled, sources[head.bias], task.scale, task.shift)
+    return sources
+
+
+def _merged(weight: Source, layer: Any) -> Tensor:
+    product = layer.lora.scale * get_source(layer.lora.up.weight)() @ get_source(layer.lora.down.weight)()
+    return weight() + (product.T if is_transposed(layer) else product)
+
+
+def _with_rows(embedding: Source, rows: TokenRows) -> Tensor:
+    return rows.added_to(embedding().float(), update=get_source(rows.update)())
+
+
+def _rescaled(source: Source, scale: float, shift: float) -> Tensor:
+    return source() * scale + shift

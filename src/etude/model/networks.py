@@ -15,11 +15,10 @@ from torch import Tensor, nn
 
 from etude.model.backbone import Backbone, Capabilities, ModelInput
 from etude.model.cache import XLMemory
-from etude.model.config import TransformerConfig
+from etude.model.config import LoRA, TransformerConfig
 from etude.model.layers import ACTIVATIONS, Embedding, Linear, OutputLayer, make_norm
 from etude.model.layout import Layout
 from etude.model.lazy_weights import get_source
-from etude.model.lora import LoRA
 from etude.model.transformer import Trace, Transformer, run_to_depth, run_traced, run_with_memory
 from etude.ops.cross_entropy import SoftTargets, TokenLoss, cross_entropy
 

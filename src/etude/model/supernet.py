@@ -32,10 +32,8 @@ class Shape(NamedTuple):
     @classmethod
     def of(cls, architecture: TransformerConfig) -> "Shape":
         """Return the shape of a whole model."""
-        heads = architecture.heads
-        return cls(
-            architecture.layers, architecture.hidden, architecture.ffn, heads, heads * architecture.head_dim
-        )
+        qkv = architecture.heads * architecture.head_dim
+        return cls(architecture.layers, architecture.hidden, architecture.ffn, architecture.heads, qkv)
 
     @classmethod
     def parse(cls, name: str, whole: TransformerConfig) -> "Shape":

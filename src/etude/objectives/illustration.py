@@ -16,9 +16,8 @@ _REPLACEMENT = "\ufffd"  # what a decoder makes of part of a character
 _BYTE_FALLBACK = re.compile(r"<0x(\w\w)>")
 # A byte-level vocabulary writes a printable byte as itself, and the others in turn from U+0100.
 _BYTE_ALPHABET = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-_BYTES = dict(
-    zip(_BYTE_ALPHABET, sorted(range(256), key=lambda byte: chr(byte) not in _BYTE_ALPHABET), strict=True)
-)
+_BYTE_ORDER = sorted(range(256), key=lambda byte: chr(byte) not in _BYTE_ALPHABET)
+_BYTES = dict(zip(_BYTE_ALPHABET, _BYTE_ORDER, strict=True))
 
 
 class Piece(NamedTuple):

@@ -24,10 +24,9 @@ from etude.hf.convert import modules_by_hf_name
 from etude.hf.families.registry import adapt_to_kind
 from etude.hf.pretrained import Pretrained
 from etude.hf.task_config import read_task_config
-from etude.model.config import TaskConfig, TransformerConfig
-from etude.model.freezing import apply_lora, count_frozen_blocks, freeze
+from etude.model.config import LoRA, TaskConfig, TransformerConfig
 from etude.model.lazy_weights import build_on_meta, initialise
-from etude.model.lora import LoRA
+from etude.model.lora import apply_lora, count_frozen_blocks, freeze
 from etude.model.networks import (
     CausalLM,
     InfillingLM,

@@ -4,7 +4,6 @@ A model runs over many rows in batches of similar lengths, and over a table a ch
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from contextvars import ContextVar
 from copy import copy
 from dataclasses import dataclass
@@ -24,7 +23,7 @@ from etude.errors import DataError, ModelError
 from etude.model.config import TaskConfig
 from etude.model.heads import TaskNetwork
 from etude.model.networks import NativeNetwork
-from etude.utils.logging import keep_scope, logger, progress_as_part, report_progress
+from etude.utils.logging import logger, progress_as_part, report_progress
 
 NO_TEXT = "no text, so their prediction is null"
 
@@ -120,9 +119,12 @@ def run_pipeline(pipeline: Pipeline[Result], rows: Table) -> Iterator[tuple[Row,
     for chunk in iter_chunks(rows, lambda row: row.fields, pipeline.chunk_rows):
         filled = [_has_input(row, pipeline.columns) for row in chunk]
         inputs = [row for row, has_input in zip(chunk, filled, strict=True) if has_input]
-        with _adding_up(counts), progress_as_part(done, len(chunk), len(rows)):
-            # Not a list: the vectors of all the frames in a chunk of recordings may not fit in memory.
-            results = keep_scope(pipeline.run(inputs) if inputs else ())
+        token = _counts.set(counts)
+        try:
+            with progress_as_part(done, len(chunk), len(rows)):
+                results = iter(list(pipeline.run(inputs)) if inputs else ())
+        finally:
+            _counts.reset(token)
         done += len(chunk)
         for row, has_input in zip(chunk, filled, strict=True):
             if not has_input:
@@ -151,15 +153,6 @@ def warn_of_count(warning: str, count: int, total: int) -> None:
         counts[warning] = earlier_count + count, earlier_total + total
     elif count:
         logger.warning(warning.format(count=count, total=total))
-
-
-@contextmanager
-def _adding_up(counts: _Counts) -> Iterator[None]:
-    token = _counts.set(counts)
-    try:
-        yield
-    finally:
-        _counts.reset(token)
 
 
 class TableSample(NamedTuple):

@@ -41,9 +41,8 @@ from etude.data.labelled.conll import (
 )
 from etude.data.labelled.dataset import RowDatasetBuilder
 from etude.data.labelled.labels import describe_merged, normalize_label, to_label
-from etude.data.text.documents import cut_at_seams
 from etude.data.text.encode import EncodedText
-from etude.data.text.tokenizer import Tokenizer
+from etude.data.text.tokenizer import Tokenizer, cut_at_seams
 from etude.errors import ConfigError, DataError
 from etude.model.heads import Tagger, TaskNetwork
 from etude.tasks.base import (

@@ -11,9 +11,8 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, normalizers, trainers
 
 import etude
-from etude.data.text import documents
-from etude.data.text.documents import ReadOptions, read_pieces
-from etude.data.text.tokenizer import Tokenizer
+from etude.data.text.sources import ReadOptions, read_pieces
+from etude.data.text.tokenizer import PIECE_CHARS, Tokenizer
 
 import support
 from support import build_corpus, decode_documents, write, write_rows
@@ -104,7 +103,8 @@ def test_a_mistyped_path_gets_a_suggestion():
 def test_pieces_are_bounded_and_lose_nothing(tmp_path_factory, text):
     path = write(tmp_path_factory.getbasetemp() / "pieces.txt", "a" + text)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(documents, "PIECE_CHARS", 8)
+        for module in ("sources", "tokenizer"):
+            patch.setattr(f"etude.data.text.{module}.PIECE_CHARS", 8)
         pieces = list(read_pieces([path], ReadOptions()))
     assert "".join(piece.text for piece in pieces) == "a" + text
     assert all(0 < len(piece.text) <= 16 for piece in pieces)
@@ -117,7 +117,7 @@ def test_pieces_are_bounded_and_lose_nothing(tmp_path_factory, text):
 def test_a_long_document_gets_the_tokens_it_would_get_whole(text):
     corpus = build_corpus(train=write("long.txt", text), valid=0)
     tokens, opens = corpus.train["long"].read(0, corpus.train_tokens)
-    assert len(text) > 4 * documents.PIECE_CHARS
+    assert len(text) > 4 * PIECE_CHARS
     assert tokens.tolist() == [*corpus.tokenizer.encode(text), corpus.tokenizer.end_id]
     assert opens.sum() == 1
     assert corpus.tokenizer.token_bytes[tokens].sum() == len(text.encode())

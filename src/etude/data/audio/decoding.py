@@ -110,7 +110,12 @@ def read_wave(audio: AudioFile, info: AudioInfo, seconds: range) -> NDArray[np.f
     """Return these seconds of a recording as mono at 16 kHz, stopping early at its end."""
     first, last = (min(info.samples, second * info.rate) for second in (seconds.start, seconds.stop))
     with _open_audio(audio.content, info.piped) as file:
-        _skip(file, info.skipped + first)
+        skipped = info.skipped + first
+        if skipped and file.can_seek():
+            file.seek(skipped)
+        else:
+            for start in range(0, skipped, _BLOCK):
+                file.read(min(_BLOCK, skipped - start), "float32")
         channels = file.read(last - first, "float32", always_2d=True)
     if len(channels) < last - first:
         raise BadAudioError("shorter than it was")
@@ -143,14 +148,6 @@ def _open_audio(content: Path | bytes, piped: bool = False) -> Iterator[Any]:
             yield file
     except soundfile.LibsndfileError as error:
         raise BadAudioError(f"unreadable: {error.error_string.rstrip('.')}") from None
-
-
-def _skip(file: Any, samples: int) -> None:
-    if samples and file.can_seek():
-        file.seek(samples)
-        return
-    for start in range(0, samples, _BLOCK):
-        file.read(min(_BLOCK, samples - start), "float32")
 
 
 def _mp3_states_its_length(content: Path | bytes) -> bool:

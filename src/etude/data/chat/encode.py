@@ -170,7 +170,7 @@ class ChatEncoder:
 
     @cached_property
     def _quotable(self) -> re.Pattern[str]:
-        return token_pattern(set(self._tokenizer.special_tokens.values()) - {"<think>", "</think>"})
+        return token_pattern(set(self._tokenizer.special_tokens.values()) - {_THINK, _END_THINK})
 
     @cached_property
     def _stop_pattern(self) -> re.Pattern[str]:
@@ -201,13 +201,8 @@ def _render_answer(template: ChatTemplate, before: Conversation, prompt: str, an
         if unmatched and not is_open:
             raise _closed_reasoning_error()
         return text
-    return _render_without_reasoning(render)
-
-
-def _render_without_reasoning(render: Callable[..., tuple[str, str]]) -> str:
-    """Render an answer with no reasoning. If the prompt opens a reasoning block, it must still be closed."""
     unmatched, text = render()
-    if unmatched:
+    if unmatched:  # with no reasoning, a block that the prompt opens must still be closed
         still_unmatched, reasoned = render(reasoning_content=_PLACEHOLDER)
         if not still_unmatched:
             return reasoned.replace(_PLACEHOLDER, "")
@@ -318,7 +313,7 @@ class _Tagger:
 
     def tag_message(self, message: Message) -> Message:
         role, calls, tagged = message["role"], message.get("tool_calls"), dict(message)
-        if message["content"].strip() and not (calls and message["content"].rstrip().endswith("</think>")):
+        if message["content"].strip() and not (calls and message["content"].rstrip().endswith(_END_THINK)):
             part = _CONTENTS.get(role, f"the messages of the role {quote_data(repr(role[:40]))}")
             part = "the text beside a tool call" if calls else part
             tagged["content"] = self._tag(message["content"], part)

@@ -1,6 +1,6 @@
 """The cache: a folder of derived data, in which each entry is named after everything it was derived from.
 
-It also remembers the hashes of files, and `ChangeDetector` notices when a hashed file changes.
+It also stores the hashes of files, and `ChangeDetector` notices when a hashed file changes.
 """
 
 import os

@@ -47,7 +47,7 @@ class _SheetPreview(NamedTuple):
 def read_workbook(path: Path, every_row: bool = False) -> Iterator[Row]:
     """Yield the rows of the workbook's sheet of data. `every_row` is as for `read_table`."""
     with open_seekable(path, b"PK") as file:
-        _translate_errors(path, partial(_check_size, file, path))
+        _translate_errors(path, _check_size, file, path)
         book = _Workbook(file, path)
         name = _find_data_sheet(book, path)
         if name is not None:
@@ -68,7 +68,8 @@ class _Workbook:
     """A workbook that is open for streaming."""
 
     def __init__(self, file: IO[bytes], path: Path) -> None:
-        self._file, self._path = file, path
+        self._path = path
+        self._load = partial(_translate_errors, path, _load_workbook, file)
         self._values, self._formulas = self._load(values=True), None
         self.hidden = {sheet.title: sheet.sheet_state != "visible" for sheet in self._values.worksheets}
 
@@ -108,9 +109,6 @@ class _Workbook:
                 raise DataError(f"{self._path}: a sheet has more than Excel's {limits.SHEET_ROWS:,} rows.")
             yield from some
 
-    def _load(self, values: bool) -> Any:
-        return _translate_errors(self._path, partial(_load_workbook, self._file, values))
-
 
 def _load_workbook(file: IO[bytes], values: bool) -> Any:
     """Open a workbook with its texts as stored. openpyxl would undo only one kind of escape in them."""
@@ -135,11 +133,11 @@ def _load_workbook(file: IO[bytes], values: bool) -> Any:
     return reader.wb
 
 
-def _translate_errors(path: Path, read: Callable[[], T]) -> T:
+def _translate_errors(path: Path, read: Callable[..., T], *args: Any, **kwargs: Any) -> T:
     """Call `read`, and turn whatever openpyxl raises into a `DataError`."""
     with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which are not read
         try:
-            return read()
+            return read(*args, **kwargs)
         except DataError:
             raise
         except Exception as error:  # damaged XML makes openpyxl raise anything
@@ -237,7 +235,7 @@ def write_workbook(scratch: Path, path: Path, names: Sequence[str], grid: Iterab
             sheet = book.create_sheet()
             _append(sheet, header)
         _append(sheet, values)
-        cut += sum(map(_was_cut, values))
+        cut += sum(isinstance(v, str) and v.endswith(_CUT) and 2 * len(v) >= _CELL_CHARS for v in values)
     book.save(scratch)
     if cut:
         remark(path, f"cut {cut:,} text(s) short, since a cell holds {_CELL_CHARS:,} characters")
@@ -260,10 +258,6 @@ def to_cell_value(value: Any, path: Path) -> Any:
     if structured:
         raise _too_large_error(path, f"a list of more than {_CELL_CHARS:,} characters")
     return units[: 2 * (_CELL_CHARS - len(_CUT))].decode("utf-16-le", errors="ignore") + _CUT
-
-
-def _was_cut(value: Any) -> bool:
-    return isinstance(value, str) and value.endswith(_CUT) and 2 * len(value) >= _CELL_CHARS
 
 
 def _append(sheet: Any, values: Sequence[Any]) -> None:

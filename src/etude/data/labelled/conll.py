@@ -27,7 +27,7 @@ Extent = tuple[int, int]  # characters, the end excluded
 
 
 def is_conll(path: Path, encoding: str | None = None) -> bool:
-    """Whether the file is CoNLL, judged by its name or by first lines that each have an entity's tag."""
+    """Return whether the file is CoNLL, by its name or by first lines that each have an entity's tag."""
     if content_suffix(path) not in (".txt", ".tsv", ""):
         return content_suffix(path) in _SUFFIXES
     with open_text(path, encoding) as file:
@@ -115,7 +115,7 @@ def _find_columns(
 
 
 def _names_documents(column: int, sentences: Sequence[Sequence[Sequence[str]]]) -> bool:
-    """Whether a column that is no tag stays the same throughout each sentence, though others vary."""
+    """Return whether a column that is no tag stays the same throughout each sentence, though others vary."""
     cells = [{cells[column - 1] for cells in lines} for lines in sentences]
     constant = all(len(own) == 1 for own in cells) and any(len(lines) > 2 for lines in sentences)
     return constant and not all(map(_ENTITY_TAG.fullmatch, chain(*cells)))
@@ -130,7 +130,7 @@ class Entity(NamedTuple):
 
 
 def are_entity_tags(tags: Iterable[str]) -> bool:
-    """Whether the tags mark entities, as `B-PER` does, and not single words, as parts of speech do."""
+    """Return whether the tags mark entities, as `B-PER` does, and not single words, as parts of speech do."""
     return all(tag == OUTSIDE or _PREFIXED.fullmatch(tag) for tag in tags)
 
 

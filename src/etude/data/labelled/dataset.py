@@ -17,7 +17,7 @@ from etude.data.io.columns import ColumnChoice, find_unread_texts, to_name_list
 from etude.data.io.rows import Row, is_blank, logging_remarks
 from etude.data.io.sources import Source
 from etude.data.io.tables import load_rows, read_table
-from etude.data.labelled.heads import SavedHead
+from etude.data.labelled.labels import SavedHead
 from etude.data.splits import (
     HELD_OUT,
     LEFT_OUT,
@@ -147,10 +147,8 @@ class RowDatasetBuilder(DatasetBuilder, Generic[Record]):
     @cached_property
     def _tables(self) -> list[list[Row]]:
         with logging_remarks():
-            tables = [
-                load_rows(row for path in source.files for row in self._read(path))
-                for _, source in self._given
-            ]
+            files = (source.files for _, source in self._given)
+            tables = [load_rows(row for path in paths for row in self._read(path)) for paths in files]
         for (_, source), rows in zip(self._given, tables, strict=True):
             if not rows:
                 raise DataError(f"{source.path} holds no rows.")

@@ -138,7 +138,7 @@ class TargetDatasetBuilder(RowDatasetBuilder[Record]):
         return extended, numbered or has_ids_of_head, merged
 
     def _shares_one_logit(self, names: Sequence[str], problem: Problem, numbered: bool) -> bool:
-        """Whether the classes are a no and a yes, for a starting model that scores with one logit."""
+        """Return whether the classes are a no and a yes, for a starting model that scores with one logit."""
         if not (self._head and self._head.yes_or_no and problem == "single_label" and len(names) == 2):
             return False
         pairs = (*_NO_AND_YES, tuple(map(normalize_label, self._head.labels)))
@@ -217,7 +217,7 @@ def _find_summary(titles: Sequence[str | None], labels: Sequence[Any]) -> int | 
 
 
 def _sums_up(number: float, numbers: Sequence[float]) -> bool:
-    """Whether `number` is their sum, their mean where they are whole and it is not, or far beyond them."""
+    """Return whether `number` is their sum, their mean if they are whole and it is not, or far beyond."""
     low, high, total = min(numbers), max(numbers), math.fsum(numbers)
     whole = all(each.is_integer() for each in numbers)
     if whole and not number.is_integer() and abs(number - total / len(numbers)) <= 0.05:

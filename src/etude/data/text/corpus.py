@@ -22,8 +22,7 @@ from etude.data.io.cache import Cache
 from etude.data.io.sources import Source
 from etude.data.io.text_files import numbered_lines, open_text
 from etude.data.splits import TRAIN, Overlap, SplitFile, SplitRanges, hash_group
-from etude.data.text.documents import ReadOptions
-from etude.data.text.sources import TextSource, TokenSource
+from etude.data.text.sources import ReadOptions, TextSource, TokenSource
 from etude.data.text.split import DocumentSplitter
 from etude.data.text.token_store import TokenView, store_files
 from etude.data.text.tokenizer import PIPELINE_FILE, Tokenizer
@@ -130,16 +129,13 @@ class TextDatasetBuilder(DatasetBuilder):
         weights = [part.source.weight for part in self._train if part.source.weight]
         return TextDataset(tokenizer, **views, split=self.split, weights=weights or None)
 
-    @property
-    def _train_texts(self) -> list[TextSource]:
-        return [part for part in self._train if isinstance(part, TextSource)]
-
     def _open_sources(self) -> None:
         self._readers = {
             split: [self._open(source, split) for source in sources]
             for split, sources in self._sources.items()
         }
         self._train = self._readers["train"]
+        self._train_texts = [part for part in self._train if isinstance(part, TextSource)]
 
     def _open(self, source: Source, split: str) -> TextSource | TokenSource:
         config = self._config

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from etude.data.text.documents import cut_at_seams
-from etude.data.text.tokenizer import Tokenizer
+from etude.data.text.tokenizer import Tokenizer, cut_at_seams
 from etude.errors import ConfigError
 
 _BATCH_CHARACTERS = 2**22

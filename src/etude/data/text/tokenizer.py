@@ -13,7 +13,6 @@ import tokenizers
 from numpy.typing import NDArray
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from etude.data.text.documents import cut_at_seams
 from etude.errors import ConfigError, ModelError
 from etude.utils.files import read_json, to_json, value_digest
 from etude.utils.logging import keep_scope
@@ -26,6 +25,9 @@ STOP_IDS = "etude_stop_ids"  # a setting that lists further tokens at which gene
 GENERIC_CLASS = "PreTrainedTokenizerFast"  # takes tokenizer.json as it is, in transformers 4 and 5
 _MAX_AT_ONCE = 2**20  # characters; tokenizing takes about a hundred times a text's size in memory
 
+PIECE_CHARS = 2**14
+# A seam is a place where no common tokenizer joins the two sides. The best kind is first.
+_SEAMS = (re.compile(r"(?<=\S) (?=\S)"), re.compile(r"(?<=[^\W_])[^\w']"))
 Texts = Callable[[], Iterable[str]]
 _BERT_TOKENS = {"pad": "[PAD]", "unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]"}
 _RARE = 3  # a character that occurs no more often is cheaper to spell in bytes
@@ -168,16 +170,13 @@ class Tokenizer:
         `opens` says whether each text begins a document, as `SplitText.opens` does. By default all do.
         """
         opens = opens or [True] * len(texts)
-        if any(len(text) > _MAX_AT_ONCE for text in texts):
-            return [self._encode_in_pieces(text, first) for text, first in zip(texts, opens, strict=True)]
-        return self._encode_at_once(texts, opens)
-
-    def _encode_in_pieces(self, text: str, opens: bool) -> list[int]:
-        """Encode a very long text one piece at a time, cut where a corpus would be."""
-        ids = []
-        for index, piece in enumerate(cut_at_seams(text)):
-            ids += self._encode_at_once([piece], [opens and index == 0])[0]
-        return ids
+        if all(len(text) <= _MAX_AT_ONCE for text in texts):
+            return self._encode_at_once(texts, opens)
+        encoded: list[list[int]] = [[] for _ in texts]
+        for ids, text, first in zip(encoded, texts, opens, strict=True):
+            for index, piece in enumerate(cut_at_seams(text)):  # one at a time, cut where a corpus would be
+                ids += self._encode_at_once([piece], [first and index == 0])[0]
+        return encoded
 
     def _encode_at_once(self, texts: Sequence[str], opens: Sequence[bool]) -> list[list[int]]:
         if self._adds_leading_space:
@@ -289,6 +288,24 @@ class NoTokenizer(Tokenizer):
 
     def with_max_length(self, context: int) -> Tokenizer:
         return self
+
+
+def cut_at_seams(text: str) -> list[str]:
+    """Cut a text into pieces of bounded length, whose tokens together are those of the whole."""
+    pieces, start = [], 0
+    while len(text) - start > 2 * PIECE_CHARS:
+        seam = find_seam(text, start + PIECE_CHARS, PIECE_CHARS)
+        pieces.append(text[start:seam])
+        start = seam
+    return [*pieces, text[start:]]
+
+
+def find_seam(text: str, start: int, reach: int) -> int:
+    """Return a place within `reach` of `start` where a cut leaves the tokens unchanged, or else `start`."""
+    for seam in _SEAMS:
+        if match := seam.search(text, start, start + reach):
+            return match.start()
+    return start
 
 
 def alphabet_size(texts: Texts, kind: str) -> int:

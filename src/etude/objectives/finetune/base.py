@@ -21,7 +21,7 @@ from etude.data.io.cache import Cache
 from etude.data.io.columns import to_name_list
 from etude.data.io.rows import format_names
 from etude.data.labelled.dataset import Record, RowDataset, RowDatasetBuilder
-from etude.data.labelled.heads import match_head_rows
+from etude.data.labelled.labels import match_head_rows
 from etude.data.sampler import Bucketed, Feed, Shuffled, Splits, mix_by_tokens
 from etude.errors import ConfigError, DataError, ModelError
 from etude.hf.import_model import SavedModel
@@ -131,9 +131,7 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
                     f"No {_SPLIT_NAMES[split]} row of {empty[0]} is usable "
                     f"at data.seq_len={self.setup.seq_len}."
                 )
-        self._report_truncation(
-            {split: [e for part in parts.values() for e in part] for split, parts in splits.items()}
-        )
+        self._report_truncation(splits)
         if self.setup.config.eval.max_batches:  # the first rows of a sorted table are all of one class
             order = Stream(self.setup.config.data.split_seed).fork("valid")
             for name, examples in splits["valid"].items():
@@ -149,14 +147,10 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
             feed = Bucketed(feed, attrgetter("tokens"), self.setup.batch_size, self.bucketed_batches, order)
         return Splits(feed, splits["valid"], splits["test"], mean_size, train)
 
-    def _report_truncation(self, splits: dict[str, list[Example]]) -> None:
-        counts = {split: sum(example.truncated for example in examples) for split, examples in splits.items()}
-        parts = [
-            f"{counts[split]:,} of {len(splits[split]):,} {name} rows"
-            for split, name in _SPLIT_NAMES.items()
-            if splits[split]
-        ]
-        if any(counts.values()):
+    def _report_truncation(self, splits: Mapping[str, Mapping[str, list[Example]]]) -> None:
+        cut = {split: [e.truncated for part in splits[split].values() for e in part] for split in splits}
+        if any(map(any, cut.values())):
+            parts = [f"{sum(v):,} of {len(v):,} {_SPLIT_NAMES[split]} rows" for split, v in cut.items() if v]
             logger.warning(f"truncated to data.seq_len={self.setup.seq_len}: {', '.join(parts)}")
         elif not self.setup.architecture.audio:
             logger.info("No row was truncated")

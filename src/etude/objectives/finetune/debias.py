@@ -154,7 +154,7 @@ class Debias(Objective[Example, DebiasBatch]):
         self.term_weights = dict.fromkeys(("attribute_loss", "logit_loss"), options.attribute_weight)
         self.term_weights["stereotype_loss"] = options.stereotype_weight
         self._evaluator = BiasEvaluator(setup, self.model)
-        self.declared_metrics = self._evaluator.declare_metrics()
+        self.declared_metrics = self._evaluator.declared_metrics
 
     @cached_property
     def _groups(self) -> "WordGroups":
@@ -378,11 +378,9 @@ class BiasEvaluator:
         self._pairs = read_crows_pairs(options.crows, "objective.crows", encoding) if options.crows else []
         held_out = TokenView(stretch for view in corpus.valid.values() for stretch in view.slices)
         self._text, self._context = TokenView(held_out.part(0, _SCORED_TOKENS)), setup.seq_len
-
-    def declare_metrics(self) -> list[Metric]:
-        """Return the metrics. Without bias, effect sizes are 0 and each side wins half of the pairs."""
+        # Without bias, effect sizes are 0 and each side wins half of the pairs.
         effect_sizes = [Metric(f"seat_{test.name}", 0.0) for test in self._tests]
-        return [*effect_sizes, Metric("seat_mean_size", "lower"), Metric("crows", 0.5)]
+        self.declared_metrics = [*effect_sizes, Metric("seat_mean_size", "lower"), Metric("crows", 0.5)]
 
     def __call__(self) -> EvalResult:
         model, metrics = self._model, {}

@@ -51,17 +51,12 @@ _DEFAULT_OPTIONS: dict[str, Any] = {
     "uniform_generator": False,
 }
 _EMBEDDING_SIZES = ("vocab_size", "embedding_size", "max_positions", "token_types")
-_PUBLISHED_KEYS = (
-    "model.embedding_size",
-    "objective.generator_width",
-    "objective.mask_probability",
-    "data.seq_len",
-    "train.batch_size",
-)
-_PUBLISHED = {
-    "small": (128, 1 / 4, 0.15, 128, 128),
-    "base": (768, 1 / 3, 0.15, 512, 256),
-    "large": (1024, 1 / 4, 0.25, 512, 2048),
+_PUBLISHED = {  # by key, for the small, the base and the large model
+    "model.embedding_size": (128, 768, 1024),
+    "objective.generator_width": (1 / 4, 1 / 3, 1 / 4),
+    "objective.mask_probability": (0.15, 0.15, 0.25),
+    "data.seq_len": (128, 512, 512),
+    "train.batch_size": (128, 256, 2048),
 }
 _PUBLISHED_LRS = {"small": 5e-4, "base": 2e-4, "large": 2e-4}  # for AdamW
 # A discriminator that starts from nothing stays near chance for longer than a short run lasts.
@@ -142,8 +137,9 @@ class Electra(Objective[Passage, ElectraBatch]):
             return settings
         if options["generator"]:
             settings["tokenizer.pretrained"] = options["generator"]
-        if size in _PUBLISHED:
-            settings |= {"model.dropout": 0.1, **dict(zip(_PUBLISHED_KEYS, _PUBLISHED[size], strict=True))}
+        if size in _PUBLISHED_LRS:
+            column = list(_PUBLISHED_LRS).index(size)
+            settings |= {"model.dropout": 0.1, **{key: values[column] for key, values in _PUBLISHED.items()}}
             return settings | ({"optim.lr": _PUBLISHED_LRS[size]} if config.optim.name == "adamw" else {})
         chosen = options["generator"] or options["uniform_generator"] or options["generator_width"]
         if size or chosen or options["generator_depth"] != 1:

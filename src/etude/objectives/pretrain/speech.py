@@ -223,13 +223,11 @@ class Acoustic(TaskObjective[AudioRecord, Utterance, AcousticBatch]):
         positions = np.flatnonzero(scored.any(axis=1))
         held_out = not self.training
         hidden = [clip.spans & (clip.hidden and held_out and not clip.spans.all()) for clip in altered]
+        output_positions = torch.from_numpy(positions) if len(positions) < len(scored) else None
         return AcousticBatch(
             counts={"loss": int(np.count_nonzero(scored))},
             tokens=len(scored),
-            inputs=collate_clips(
-                [[clip.frames] for clip in altered],
-                torch.from_numpy(positions) if len(positions) < len(scored) else None,
-            ),
+            inputs=collate_clips([[clip.frames] for clip in altered], output_positions),
             targets=torch.from_numpy(np.concatenate(targets)[positions]),
             scored=torch.from_numpy(scored[positions]),
             hidden=torch.from_numpy(np.concatenate(hidden)[positions]),
@@ -359,12 +357,9 @@ def _to_utterances(
 
 def copy_error(targets: Sequence[Frames], hidden: Sequence[NDArray[np.bool_]]) -> float:
     """Return the summed error of the `hidden` frames, had each been copied from the nearest that is not."""
-    errors = (
-        np.abs(target[spans] - target[nearest_unaltered(spans)]).mean(axis=1).sum()
-        for target, spans in zip(targets, hidden, strict=True)
-        if spans.any()
-    )
-    return float(sum(errors))
+    clips = [(target, spans) for target, spans in zip(targets, hidden, strict=True) if spans.any()]
+    errors = (np.abs(target[spans] - target[nearest_unaltered(spans)]) for target, spans in clips)
+    return float(sum(error.mean(axis=1).sum() for error in errors))
 
 
 def nearest_unaltered(spans: NDArray[np.bool_]) -> NDArray[np.intp]:
