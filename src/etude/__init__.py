@@ -32,7 +32,7 @@ from etude.version import __version__
 
 if TYPE_CHECKING:
     from etude.inference.model import Model
-    from etude.workflows.plan import Plan
+    from etude.planning.result import Plan
     from etude.workflows.train import RunResult
 
 __all__ = [
@@ -62,7 +62,7 @@ __all__ = [
     "search",
     "train",
 ]
-_WITH_TORCH = {"Model": "inference.model", "Plan": "workflows.plan", "RunResult": "workflows.train"}
+_WITH_TORCH = {"Model": "inference.model", "Plan": "planning.result", "RunResult": "workflows.train"}
 
 
 def __getattr__(name: str) -> Any:

@@ -35,8 +35,8 @@ from etude.utils.metrics import MetricLogger
 if TYPE_CHECKING:
     from etude.config.recipes import Recipe
     from etude.inference.model import Model
+    from etude.planning.result import Plan
     from etude.reporting.terminal import Terminal
-    from etude.workflows.plan import Plan
     from etude.workflows.train import RunResult
 
 

@@ -9,19 +9,8 @@ import torch
 from etude.assembly.defaults import derive_architecture
 from etude.assembly.load_model import find_model
 from etude.assembly.splits import keep_own_split
-from etude.config.schema import (
-    OWN_OBJECTIVE,
-    Config,
-    ModelConfig,
-    ResolvedConfig,
-)
-from etude.config.settings import (
-    as_resolved,
-    build_options,
-    phase_config,
-    phase_configs,
-    to_settings,
-)
+from etude.config.schema import OWN_OBJECTIVE, Config, ModelConfig, ResolvedConfig
+from etude.config.settings import as_resolved, build_options, phase_config, phase_configs, to_settings
 from etude.data.dataset import Dataset, DatasetBuilder
 from etude.distributed.device import find_device
 from etude.errors import ConfigError, DataError, ModelError
@@ -59,9 +48,7 @@ class RunInputs:
         config, vocab_size = phase_config(self.config, phase), self.corpus.tokenizer.vocab_size
 
         def open_model(name: str) -> Pretrained:
-            if not starting and name in self.saved_configs:
-                return Pretrained(self.saved_configs[name], config.model)
-            saved = self._find(name)
+            saved = self._find(name) if starting or name not in self.saved_configs else None
             return Pretrained(self.saved_configs[name], config.model, saved)
 
         pretrained = open_model(config.model.pretrained) if config.model.pretrained else None

@@ -10,11 +10,7 @@ from dataclasses import replace
 from functools import cache
 
 from etude.config.schema import OWN_OBJECTIVE, Config, ModelConfig
-from etude.config.settings import (
-    Pretraining,
-    Settings,
-    flatten,
-)
+from etude.config.settings import Pretraining, Settings, flatten
 from etude.data.text.corpus import TextDataset
 from etude.data.text.packing import passage_splits
 from etude.errors import ConfigError
@@ -24,11 +20,11 @@ from etude.hf.limits import check_loadable
 from etude.model.config import TransformerConfig, with_expert_options
 from etude.objectives.registry import find_objective, list_variants
 from etude.utils.rng import Stream
+from etude.utils.summary import HARMLESS_EPOCHS
 
 _QUICK_RUN_TOKENS = 2_000_000  # a few minutes on a CPU
 _QUICK_RUN_FLOPS = 2e13
 _TOKENS_PER_PARAMETER = 20  # Hoffmann et al. (2022)
-_HARMLESS_EPOCHS = 4  # Muennighoff et al. (2023)
 _MIN_STEPS = 20
 # The run on which the learning rates below were tuned.
 _TUNED_HIDDEN_SIZE, _TUNED_VOCAB_SIZE, _TUNED_STEPS = 128, 4096, 500
@@ -67,10 +63,8 @@ def _pretraining_tokens(config: Config, architecture: TransformerConfig, data_to
         tokens: float = _TOKENS_PER_PARAMETER * architecture.parameter_count()
     else:
         tokens = min(900 * math.sqrt(data_tokens), _QUICK_RUN_TOKENS)
-    return (
-        min(tokens, _HARMLESS_EPOCHS * data_tokens)
-        * find_objective(config.objective.name).token_budget_factor
-    )
+    factor = find_objective(config.objective.name).token_budget_factor
+    return min(tokens, HARMLESS_EPOCHS * data_tokens) * factor
 
 
 def _batch_and_length(
@@ -97,13 +91,12 @@ def new_model_defaults(config: Config, architecture: TransformerConfig, epochs: 
     """Return the shape, dropout and initialization of a model that is trained from scratch."""
     dropout = config.model.dropout
     if dropout is None:
-        dropout = 0.1 if round(epochs) > _HARMLESS_EPOCHS else 0.0
+        dropout = 0.1 if round(epochs) > HARMLESS_EPOCHS else 0.0
+    has_dropout = find_buildable_family(config.model).has_option("residual_dropout")
     shape = ("layers", "hidden", "heads", "kv_heads", "ffn", "tie_embeddings")
     return {f"model.{name}": getattr(architecture, name) for name in shape} | {
         "model.dropout": dropout,
-        "model.attention_dropout": dropout
-        if find_buildable_family(config.model).has_option("residual_dropout")
-        else 0.0,
+        "model.attention_dropout": dropout if has_dropout else 0.0,
         "model.init": _default_init(config),
     }
 
@@ -151,9 +144,8 @@ def fine_tuning_lr_defaults(
     else:  # and this near those of GPT-2 and of models with billions of parameters
         lr = min(1e-3, max(1e-5, 5e-5 * (768 / architecture.hidden) ** 1.5))
     if pretraining and pretraining.name == "muon" and pretraining.embedding_lr_ratio > 1:
-        lr = (
-            3e-3 * min(1, _TUNED_HIDDEN_SIZE / architecture.hidden) ** 1.5
-        )  # model.init=scaled has larger weights
+        # model.init=scaled has larger weights.
+        lr = 3e-3 * min(1, _TUNED_HIDDEN_SIZE / architecture.hidden) ** 1.5
     if config.model.lora.rank:
         lr = max(lr, min(1e-3, max(2e-4, 10 * lr)))
     elif config.model.freeze == "all":
@@ -187,7 +179,7 @@ def _continues_pretraining(config: Config) -> bool:
 
 def default_weight_decay(config: Config, epochs: float, steps: float | None) -> float:
     """Return 0, or for Muon on much-repeated text a decay that forgets in about two epochs at the peak lr."""
-    if not (steps and config.optim.name == "muon" and config.optim.lr and round(epochs) > _HARMLESS_EPOCHS):
+    if not (steps and config.optim.name == "muon" and config.optim.lr and round(epochs) > HARMLESS_EPOCHS):
         return 0.0
     return float(f"{min(0.1, epochs / (2 * steps * config.optim.lr)):.2g}")
 
@@ -215,7 +207,8 @@ def _build_architecture(
 ) -> TransformerConfig:
     family = find_buildable_family(model)
     heads = model.heads or _default_heads(hidden, model.kv_heads or 1)
-    gated = family.fixed_options.get("gated_mlp")
+    # A gated MLP is narrower, so that it has as many parameters.
+    ffn = 32 * math.ceil(hidden / 12) if family.fixed_options.get("gated_mlp") else 4 * hidden
     positions = model.max_positions or seq_len or _default_seq_len(hidden, family)
     memory = positions if model.memory is None else model.memory
     return family.make_architecture(
@@ -228,8 +221,7 @@ def _build_architecture(
         heads=heads,
         kv_heads=model.kv_heads or heads,
         head_dim=hidden // heads,
-        ffn=model.ffn
-        or (32 * math.ceil(hidden / 12) if gated else 4 * hidden),  # as many parameters either way
+        ffn=model.ffn or ffn,
         tie_embeddings=model.tie_embeddings,
         **(model.audio.model_dump() if family.has_option("features") else {}),
     )
@@ -252,13 +244,14 @@ def _default_seq_len(hidden: int, family: Family) -> int:
 
 def _shape_for_size(model: ModelConfig, vocab_size: int, seq_len: int | None) -> tuple[int, int]:
     """Return the layers and the hidden size for `model.size`, which is a name or a parameter count."""
+    family = find_buildable_family(model)
     if model.size is None:
-        return find_buildable_family(model).quick_shape
-    if model.size.lower() in find_buildable_family(model).shapes:
-        return find_buildable_family(model).shapes[model.size.lower()]
+        return family.quick_shape
+    if model.size.lower() in family.shapes:
+        return family.shapes[model.size.lower()]
     match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmb]?)", model.size.lower())
     if not match or not float(match[1]):
-        names = ", ".join(find_buildable_family(model).shapes)
+        names = ", ".join(family.shapes)
         raise ConfigError(
             f"model.size={model.size}: give a parameter count such as 30m or 1b, or one of {names}."
         )
@@ -268,16 +261,15 @@ def _shape_for_size(model: ModelConfig, vocab_size: int, seq_len: int | None) ->
         count = _build_architecture(model, *shape, vocab_size, seq_len).parameter_count()
         return 8 * abs(math.log(count / target)) + abs(math.log(shape[1] / shape[0] / _HIDDEN_PER_LAYER))
 
-    hidden_sizes = (
-        [model.hidden] if model.hidden else [32, 64, 96, *range(128, 1024, 64), *range(1024, 8193, 256)]
-    )
+    usual = [32, 64, 96, *range(128, 1024, 64), *range(1024, 8193, 256)]
     heads = 2 * (model.heads or model.kv_heads or 1)
-    hidden_sizes = [model.hidden or heads * math.ceil(size / heads) for size in hidden_sizes]
+    hidden_sizes = [model.hidden] if model.hidden else [heads * math.ceil(size / heads) for size in usual]
     depths = [model.layers] if model.layers else range(1, 129)
     return min(((layers, hidden) for hidden in hidden_sizes for layers in depths), key=misfit)
 
 
 def _check_shape(architecture: TransformerConfig, model: ModelConfig) -> None:
+    family = find_buildable_family(model)
     hidden, heads, kv_heads = architecture.hidden, architecture.heads, architecture.kv_heads
     if hidden % heads:
         raise ConfigError(f"model.hidden={hidden} should be a multiple of model.heads={heads}.")
@@ -289,17 +281,17 @@ def _check_shape(architecture: TransformerConfig, model: ModelConfig) -> None:
         raise ConfigError(f"Relative positions need model.hidden={hidden} to be even.")
     if architecture.target == "linear" and model.audio.features not in (None, "mel"):
         raise ConfigError("model.audio.target=linear has the frames of model.audio.features=mel.")
-    if model.memory and not find_buildable_family(model).has_option("memory"):
+    if model.memory and not family.has_option("memory"):
         raise ConfigError("model.memory needs relative positions. Add model.family=xl.")
     if heads % kv_heads:
         raise ConfigError(f"model.heads={heads} should be a multiple of model.kv_heads={kv_heads}.")
-    if model.tie_embeddings is False and not find_buildable_family(model).has_option("tie_embeddings"):
+    if model.tie_embeddings is False and not family.has_option("tie_embeddings"):
         raise ConfigError(f"model.tie_embeddings=false: the {model.family} family always ties them.")
-    if model.embedding_size and not find_buildable_family(model).has_option("embedding_size"):
+    if model.embedding_size and not family.has_option("embedding_size"):
         raise ConfigError(
             f"model.embedding_size: the {model.family} family's embeddings have the hidden size."
         )
-    if kv_heads != heads and not find_buildable_family(model).has_option("kv_heads"):
+    if kv_heads != heads and not family.has_option("kv_heads"):
         raise ConfigError(
             f"model.kv_heads={kv_heads}: the {model.family} family has no grouped-query attention."
         )

@@ -154,10 +154,9 @@ class _CheckpointModel(_InCheckpoint):
         return NoTokenizer() if reads_audio(self.config()) else read_tokenizer(Path(self.name))
 
     def network(self, headless: bool = False) -> Network:
-        description, weights = self._description, Checkpoint(Path(self.name)).tensors("weights")
+        description, saved = self._description, self._open_weights()
         config, names = description.config, description.tensors
         with error_context(Path(self.name) / MODEL_FILE):
-            saved = {name: weights[stored] for name, stored in names.items() if stored in weights}
             if description.adapted or why_not_native(config):
                 check_size(config, NativeNetwork.kind if is_headless(config) else read_kind(config), saved)
             network = network_from_config(config, description.adapted)
@@ -185,16 +184,24 @@ class _CheckpointModel(_InCheckpoint):
     def read_companion(self, companion: Companion) -> Tensor:
         return self._inheritance.tensors()[companion.file][companion.name]
 
+    def _open_weights(self) -> dict[str, LazyTensor]:
+        """Return the checkpoint's tensors under the network's own names."""
+        weights = Checkpoint(Path(self.name)).tensors("weights")
+        return {name: weights[key] for name, key in self._description.tensors.items() if key in weights}
+
     @cached_property
     def _inheritance(self) -> Inheritance:
         """What the model keeps from its base, read apart since building the network may take long."""
-        config, weights = self.config(), Checkpoint(Path(self.name)).tensors("weights")
+        config, saved, tensors = self.config(), self._open_weights(), dict[Companion, LazyTensor]()
         inherited = read_inherited(config) or Inherited()
-        saved = {
-            name: weights[stored] for name, stored in self._description.tensors.items() if stored in weights
-        }
         with error_context(Path(self.name) / MODEL_FILE):
-            tensors = dict(zip(inherited.companions, _saved_companions(inherited, saved), strict=True))
+            for index, own in enumerate(inherited.companions):
+                tensor = saved.get(f"inheritance.companion_{index}")
+                if tensor is None or tensor.shape != own.shape:
+                    raise ModelError(
+                        f"It lists {own.name} of shape {list(own.shape)}, which the weights lack."
+                    )
+                tensors[own] = tensor
         return Inheritance(with_inherited(config, None), inherited, lambda each: tensors[each].read())
 
     @cached_property
@@ -213,18 +220,6 @@ class _CheckpointModel(_InCheckpoint):
         description = validate_stored(_Description, read_json(path, ModelError), str(path))
         check_config(description.config, str(path))
         return description
-
-
-def _saved_companions(inherited: Inherited, saved: dict[str, LazyTensor]) -> list[LazyTensor]:
-    tensors = []
-    for index, companion in enumerate(inherited.companions):
-        tensor = saved.get(f"inheritance.companion_{index}")
-        if tensor is None or tensor.shape != companion.shape:
-            raise ModelError(
-                f"It lists {companion.name} of shape {list(companion.shape)}, which the weights lack."
-            )
-        tensors.append(tensor)
-    return tensors
 
 
 def _check_shapes(network: Network, saved: dict[str, LazyTensor]) -> dict[str, Any]:

@@ -53,7 +53,8 @@ class RunMirror:
         self, folder: RunFolder, resumes: bool, refuse_changes: Callable[[RunFolder], None]
     ) -> None:
         """Fetch what the mirror has beyond the folder, or raise if the mirror holds another run."""
-        self._refuse_overlap(folder)
+        if not is_url(self._url) and Path(self._url).resolve().is_relative_to(folder.path.resolve()):
+            raise MirrorError(self._url, f"is inside out={folder}. Choose another URL.")
         if resumes and folder.checkpoints.steps():
             try:
                 self._catch_up(folder)
@@ -109,10 +110,8 @@ class RunMirror:
             index.refuse_foreign(run_names(folder.record()))
         elif index.run != run_id(folder.record()):
             raise MirrorError(self._url, f"holds another run than {folder}. Choose another URL.")
-        if folder.finished:
-            return
         whole = list(filter(index.is_whole, index.steps()))
-        if not whole:
+        if folder.finished or not whole:
             return
         with suppress(ModelError), silenced():
             checkpoints, latest = folder.checkpoints, folder.checkpoints.latest()
@@ -134,10 +133,6 @@ class RunMirror:
             changes = "".join(f"{line}\n" for line in str(error).splitlines() if line.startswith("  "))
             problem = f"holds another run:\n{changes}Choose another URL, or delete what is there."
             raise MirrorError(self._url, problem) from None
-
-    def _refuse_overlap(self, folder: RunFolder) -> None:
-        if not is_url(self._url) and Path(self._url).resolve().is_relative_to(folder.path.resolve()):
-            raise MirrorError(self._url, f"is inside out={folder}. Choose another URL.")
 
     @contextmanager
     def _required(self) -> Iterator[None]:

@@ -146,11 +146,8 @@ def _as_written(generated: Schema, definitions: Schema) -> Schema:
     if "enum" in schema and "type" not in schema:  # of words and numbers, such as auto, 0 and 1
         values = schema.pop("enum")
         kinds = {"string": str, "integer": int}
-        options = [
-            {"type": name, "enum": [value for value in values if isinstance(value, kind)]}
-            for name, kind in kinds.items()
-        ]
-        return schema | {"anyOf": options}
+        by_type = {name: [each for each in values if isinstance(each, kinds[name])] for name in kinds}
+        return schema | {"anyOf": [{"type": name, "enum": own} for name, own in by_type.items()]}
     if schema.pop("abbreviated", False):
         notes = {word: schema.pop(word) for word in ("description", "default") if word in schema}
         return notes | {"anyOf": _abbreviations(schema)}

@@ -360,15 +360,10 @@ def refuse_unused_keys(
     chosen: Mapping[str, Any], config: Config, builder: DatasetBuilder, architecture: TransformerConfig
 ) -> None:
     """Raise for the first of the `chosen` keys that no phase of the run would use."""
-    by_phase = [
-        {
-            **dict(_unused_by_data(phase, builder)),
-            **dict(_unused_by_model(phase, architecture)),
-            **dict(_unused_by_training(phase)),
-            **dict(_unused_by_objective(phase, chosen)),
-        }
-        for phase in phase_configs(config)
-    ]
+    by_phase = []
+    for phase in phase_configs(config):
+        by_inputs = [*_unused_by_data(phase, builder), *_unused_by_model(phase, architecture)]
+        by_phase.append(dict([*by_inputs, *_unused_by_training(phase), *_unused_by_objective(phase, chosen)]))
     for key, value in chosen.items():
         if all(key in unused for unused in by_phase):
             raise ConfigError(f"{key}={value} would have no effect: it is {by_phase[0][key]}. Leave it out.")
@@ -383,9 +378,8 @@ def _unused_by_data(config: Config, builder: DatasetBuilder) -> Unused:
         keys = "data.audio_column", "data.segment_columns", "data.long_recordings", "data.cache_features"
         yield from _each("for recordings, and this run reads text", *keys)
     if not builder.labelled:
-        yield from _each(
-            "for a task, and this recipe reads no labels", "data.label_column", "optim.head_lr_ratio"
-        )
+        task_keys = "data.label_column", "optim.head_lr_ratio"
+        yield from _each("for a task, and this recipe reads no labels", *task_keys)
     if builder.has_rows:
         keys = "data.documents", "data.packing", "data.isolate_documents", "data.special_tokens"
         yield from _each("for a corpus of text, and this recipe reads rows", *keys)
@@ -439,7 +433,6 @@ def _unused_by_training(config: Config) -> Unused:
 
 def _unused_by_objective(config: Config, chosen: Mapping[str, Any]) -> Unused:
     options = build_options(find_objective(config.objective.name).Options, config)
-    defaults = {name: field.default for name, field in type(options).model_fields.items()}
     for name, purpose in options.unused().items():
-        if chosen.get(f"objective.{name}") != defaults[name]:
+        if chosen.get(f"objective.{name}") != type(options).model_fields[name].default:
             yield f"objective.{name}", purpose

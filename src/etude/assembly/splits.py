@@ -10,7 +10,7 @@ from etude.data.splits import TEST, VALID, SplitFile
 from etude.errors import ConfigError, DataError, InputError
 from etude.objectives.registry import find_objective, list_variants
 from etude.runs.run_folder import RunFolder, is_export
-from etude.utils.files import MANIFEST, SPLIT_FILE, display_path, is_run_folder
+from etude.utils.files import MANIFEST, SPLIT_FILE, display_path
 from etude.utils.logging import logger, silenced
 
 
@@ -64,9 +64,8 @@ def keep_models_split(builder: DatasetBuilder, config: Config, model: str) -> No
             "is known to it, and the scores will flatter the model"
         )
     redrawn = _drawn_splits(config) & _drawn_splits(earlier.config())
-    builder.keep_split(
-        _recover_split(earlier, builder, config), sorted({VALID, TEST} - redrawn) if key else None
-    )
+    kept = sorted({VALID, TEST} - redrawn) if key else None
+    builder.keep_split(_recover_split(earlier, builder, config), kept)
 
 
 def find_source_run(model: Path) -> RunFolder | None:
@@ -79,7 +78,7 @@ def find_source_run(model: Path) -> RunFolder | None:
         run = RunFolder(model)
         return run if run.config_file.is_file() else None
     run = RunFolder(model.parent)
-    return run if is_run_folder(run.path) and model.name in filter(is_export, run.record().exports) else None
+    return run if run.exists and model.name in filter(is_export, run.record().exports) else None
 
 
 def _drawn_splits(config: Config) -> set[int]:

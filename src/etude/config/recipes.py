@@ -76,9 +76,8 @@ def read_recipe(name: str, settings: Mapping[str, Any]) -> Recipe:
     path = Path(name)
     if path.name == "config.yaml" and is_run_folder(path.parent):
         recipe = recipe.with_overrides({"out": path.parent} | find_moved_data(recipe.config(), path.parent))
-    recipe = recipe.with_overrides(
-        {key: _to_class_names(v) if key in _CODE_KEYS else v for key, v in settings.items()}
-    )
+    named = {key: _to_class_names(value) if key in _CODE_KEYS else value for key, value in settings.items()}
+    recipe = recipe.with_overrides(named)
     allow_user_code(recipe.config())
     return recipe
 
@@ -165,9 +164,8 @@ def _parse_value(key: str, text: str) -> Any:
     """Parse a list or a mapping. Scalars stay strings, so `out=007` and `*.txt` mean what they say."""
     if text in ("null", "None"):
         return None
-    if key.endswith(".pattern"):  # which may well begin with a brace and end with a bracket
-        return text
-    if not (text.startswith(("[", "{")) and text.endswith(("]", "}"))):
+    is_bracketed = text.startswith(("[", "{")) and text.endswith(("]", "}"))
+    if not is_bracketed or key.endswith(".pattern"):  # a pattern may well be in braces and brackets
         return text
     if os.path.exists(text):  # noqa: PTH110  Path's own raises for a name that is too long
         return text

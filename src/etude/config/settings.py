@@ -45,10 +45,10 @@ def list_fields(section: type[BaseModel], prefix: str = "") -> list[tuple[str, F
     """Return the dotted key and the field of each value in a section, and in the sections within it."""
     fields = []
     for name, field in section.model_fields.items():
-        is_section = isinstance(field.default, Section)
-        fields += (
-            list_fields(type(field.default), f"{prefix}{name}.") if is_section else [(prefix + name, field)]
-        )
+        if isinstance(field.default, Section):
+            fields += list_fields(type(field.default), f"{prefix}{name}.")
+        else:
+            fields.append((prefix + name, field))
     return fields
 
 

@@ -146,7 +146,7 @@ class _Loader(SafeLoader):
             raise YamlError(f"{node.value!r} is no {node.tag.removeprefix(_TAG)}", _line(node)) from None
 
     def _is_text(self, node: yaml.ScalarNode) -> bool:
-        """No key takes a date, but a folder may well be named after one."""
+        """Return whether a scalar stays text. No key takes a date, but a folder may be named after one."""
         return node.tag == f"{_TAG}timestamp" or len(node.value) > _LONGEST_NUMBER
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:

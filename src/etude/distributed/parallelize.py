@@ -69,9 +69,8 @@ class ParallelModel:
                     part.allow_frozen_dropout_on_mps()
         self._sharded = hasattr(module, "reshard")
         if not context.shards_weights and context.world_size > 1:
-            self.module = _wrap_in_ddp(
-                module, DTYPES[config.parallel.exchange], synchronise=not from_checkpoint
-            )
+            exchange = DTYPES[config.parallel.exchange]
+            self.module = _wrap_in_ddp(module, exchange, synchronise=not from_checkpoint)
             self.gradient_divisor = context.world_size  # DDP averages the gradients
 
     def gradient_sync(self, last: bool) -> AbstractContextManager[Any]:
@@ -165,11 +164,8 @@ def _compile_block(block: nn.Module, seq_len: int, exact: bool) -> Callable[...,
         if isinstance(mask, VarlenMask):
             torch._dynamo.maybe_mark_dynamic(mask.bounds, 0)  # only the kernel reads how many there are
             forward = for_flat_tokens
-        if (
-            len(x) == context.layout.rows * seq_len
-            and output_positions is None
-            and mask.layout is context.layout
-        ):
+        has_full_rows = len(x) == context.layout.rows * seq_len
+        if has_full_rows and output_positions is None and mask.layout is context.layout:
             forward = for_one_shape
         return forward(x, context, output_positions, xl_memory)
 

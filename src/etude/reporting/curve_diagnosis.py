@@ -6,9 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from etude.reporting.score_diagnosis import (
-    Scores,
-)
+from etude.reporting.score_diagnosis import Scores
 from etude.reporting.stored_run import Series, StoredRun, seconds_spent
 from etude.reporting.wording import format_score, format_seconds, list_steps
 from etude.utils.formatting import format_count

@@ -154,17 +154,15 @@ class _SavedModel:
         elif merged is not None:
             self.format, self.library = "lora", "peft" if self.stock_class else "etude"
             self._count(open_tensors(folder / "adapter_model.safetensors"))
-            base = self.stock_class and read_json(folder / "adapter_config.json").get(
-                "base_model_name_or_path"
-            )
-            self.has_local_base = Path(str(base)).is_dir()
+            lora = read_json(folder / "adapter_config.json") if self.stock_class else {}
+            self.has_local_base = Path(str(lora.get("base_model_name_or_path"))).is_dir()
         else:
             self.format = "hf"
             self.library = "transformers" if self.stock_class and not self.has_cloze_pattern else "etude"
             self._count(open_weights(folder))
 
     def _count(self, tensors: Mapping[str, LazyTensor]) -> None:
-        """The dtype is that of the largest tensor, since a 16-bit model may keep its norms in fp32."""
+        """Note the parameters, and the largest tensor's dtype: a 16-bit model may keep its norms in fp32."""
         floats = [tensor for tensor in tensors.values() if tensor.dtype.is_floating_point]
         largest = max(floats, key=lambda tensor: math.prod(tensor.shape), default=None)
         self.dtype = str(largest.dtype).removeprefix("torch.") if largest else "integers"
@@ -257,7 +255,7 @@ class Provenance:
 
 
 def _parse_sections(card: str) -> dict[str, str]:
-    """No line of a card begins with a user's text, so none can pass for a heading."""
+    """Split a card by its headings. No line begins with a user's text, so none can pass for one."""
     parts = (section.partition("\n") for section in card.split("\n## ")[1:])
     return {title: body.strip() for title, _, body in parts}
 
@@ -307,7 +305,7 @@ def _render(template: str, **values: Any) -> str:
 
 
 def _escape(value: Any) -> Markup:
-    """Every value in a template passes through here, so a user's text can never become Markdown."""
+    """Escape a template's value. All pass through here, so a user's text can never become Markdown."""
     if isinstance(value, Markup):
         return value
     return Markup(f"{value:,}" if isinstance(value, int) else to_code_span(value))

@@ -279,7 +279,7 @@ def _arguments_to_share() -> list[str]:
 
 
 def _set_by_user(setting: str) -> bool:
-    """W&B reads `x_disable_stats` from WANDB_X_DISABLE_STATS or WANDB__DISABLE_STATS."""
+    """Return whether the environment has a setting, as WANDB_X_DISABLE_STATS or WANDB__DISABLE_STATS."""
     names = {setting, setting.removeprefix("x")}
     return any(f"WANDB_{name.upper()}" in os.environ for name in names)
 
@@ -356,11 +356,9 @@ class MlflowRun(TrackedRun):
     def _find_or_create_run(self) -> Any:
         info, experiment = self.info, self._experiment()
         found = self._client.search_runs([experiment], f"tags.`{_ID_TAG}` = '{info.id}'", max_results=1)
-        return (
-            found[0]
-            if found
-            else self._client.create_run(experiment, tags={_ID_TAG: info.id}, run_name=info.name)
-        )
+        if found:
+            return found[0]
+        return self._client.create_run(experiment, tags={_ID_TAG: info.id}, run_name=info.name)
 
     def _experiment(self) -> str:
         """Return the experiment's id. `mlflow.set_experiment` sets MLFLOW_EXPERIMENT_ID too."""
@@ -406,9 +404,6 @@ def _to_mlflow_name(name: str) -> str:
     return re.sub(r"[^/\w.\- ]", "_", name)
 
 
-_RUNS: dict[str, type[TrackedRun]] = {"wandb": WandbRun, "mlflow": MlflowRun}
-
-
 def check_trackers(config: LogConfig) -> None:
     """Raise a `ConfigError` if a tracker's packages are not installed."""
     for name in config.trackers:
@@ -421,4 +416,5 @@ def check_trackers(config: LogConfig) -> None:
 
 def build_trackers(config: Config, folder: RunFolder) -> list[MetricLogger]:
     """Return a metric logger for each of `log.trackers`."""
-    return [Tracker(name, _RUNS[name], folder) for name in dict.fromkeys(config.log.trackers)]
+    kinds: dict[str, type[TrackedRun]] = {"wandb": WandbRun, "mlflow": MlflowRun}
+    return [Tracker(name, kinds[name], folder) for name in dict.fromkeys(config.log.trackers)]

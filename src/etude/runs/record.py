@@ -193,17 +193,13 @@ class History:
         """Add the last line that a killed process could not write. Its metrics show how far it came."""
         last = next((row for row in reversed(self.events()) if row["event"] != "warning"), None)
         if last and last["event"] == "started" and metrics.is_file():
-            step, seen = max(read_last_step(metrics), last.get("step", 0)), metrics.stat().st_mtime
+            logged = [row["step"] for row in read_json_lines(metrics) if isinstance(row.get("step"), int)]
+            step, seen = max([*logged, last.get("step", 0)]), metrics.stat().st_mtime
             self.add("killed", step=step, time=round(max(seen, last.get("time", 0)), 3))
 
     def add_warning(self, message: str) -> None:
         """Append a warning, whose text is already redacted."""
         self.add("warning", text=message)
-
-
-def read_last_step(path: Path) -> int:
-    """Return the highest step in a metrics file, or 0."""
-    return max((row["step"] for row in read_json_lines(path) if isinstance(row.get("step"), int)), default=0)
 
 
 def _append(path: Path, step: int, values: Mapping[str, Any]) -> None:

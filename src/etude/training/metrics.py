@@ -146,7 +146,7 @@ class Jackknife:
         return spreads
 
     def _add_to_next_part(self, sums: MetricAccumulator) -> None:
-        """The parts take turns, since neighbouring batches are alike."""
+        """Add to each part in turn, since neighbouring batches are alike."""
         if self._added < _MAX_PARTS:
             self._parts.append(MetricAccumulator())
         self._parts[self._added % _MAX_PARTS].merge(sums)

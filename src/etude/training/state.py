@@ -232,9 +232,8 @@ class RunLength:
         """Return `eval.every`, or its default for a phase of this length."""
         if config.every is not None:
             return config.every
-        return min(
-            math.ceil((self.steps - progress.phase_start) / _DEFAULT_VALIDATIONS), _MAX_DEFAULT_INTERVAL
-        )
+        steps = self.steps - progress.phase_start
+        return min(math.ceil(steps / _DEFAULT_VALIDATIONS), _MAX_DEFAULT_INTERVAL)
 
     def batch_positions(self, cursor: int) -> range:
         """Return the positions of the examples in the batch that begins at `cursor`."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-_HARMLESS_EPOCHS = 4  # Muennighoff et al. (2023), "Scaling Data-Constrained Language Models"
+HARMLESS_EPOCHS = 4  # Muennighoff et al. (2023), "Scaling Data-Constrained Language Models"
 _MAX_NAMED_SOURCES = 8
 
 
@@ -89,7 +89,7 @@ def fraction_read(sources: Mapping[str, Source], phases: Sequence[float] = (1.0,
 
 def find_repeated_sources(sources: Mapping[str, Source], epochs: float) -> list[str]:
     """Return the sources that are read far more often than the rest, and enough to be memorised."""
-    return [name for name, source in sources.items() if source.epochs > max(_HARMLESS_EPOCHS, 2 * epochs)]
+    return [name for name, source in sources.items() if source.epochs > max(HARMLESS_EPOCHS, 2 * epochs)]
 
 
 def format_times(epochs: float) -> str:

@@ -90,9 +90,8 @@ def _open_source(name: str, format: str, dtype: str | None, shape: str | None) -
         network, provenance = extract_sub_model(network, part), provenance.cut_to(part)
     default_dtype = default_export_dtype(network) if format == "hf" else torch.float32
     write = partial(_WRITERS[format], network=network, tokenizer=export_tokenizer(network, model.tokenizer))
-    return _Source(
-        write, folder, provenance, export_config(network) if format == "peft" else None, default_dtype
-    )
+    merged = export_config(network) if format == "peft" else None
+    return _Source(write, folder, provenance, merged, default_dtype)
 
 
 def _unrounded(saved: SavedModel, run: RunFolder, dtype: torch.dtype) -> SavedModel:

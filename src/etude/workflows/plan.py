@@ -37,8 +37,6 @@ from etude.training.state import count_parameters
 from etude.utils.logging import confidential, logger, silenced
 from etude.workflows.train import describe_data, describe_model
 
-__all__ = ["Plan", "plan"]
-
 _IMPORTS_BYTES = resident_bytes()  # later the heap also holds what earlier plans and runs have freed
 
 
