@@ -23,7 +23,7 @@ from etude.data.io.downloads import to_local_path
 from etude.data.io.sources import find_sources
 from etude.errors import ConfigError
 from etude.objectives.base import Objective
-from etude.objectives.registry import OWN_OBJECTIVES, find_objective
+from etude.objectives.registry import PRETRAINING_OBJECTIVES, find_objective
 from etude.runs.run_folder import RunFolder
 from etude.utils.files import display_path, map_leaves, value_digest
 from etude.utils.formatting import shell_quote
@@ -120,7 +120,7 @@ def _possible_objectives(config: Config) -> list[type[Objective[Any, Any]]]:
     """List what the objective may be. `own` depends on a model that a resumed run may no longer have."""
     if config.objective.name != OWN_OBJECTIVE:
         return [find_objective(config.objective.name)]
-    kinds, options = map(find_objective, OWN_OBJECTIVES.values()), config.objective.model_dump()
+    kinds, options = map(find_objective, PRETRAINING_OBJECTIVES.values()), config.objective.model_dump()
     return [kind for kind in kinds if options.keys() <= kind.Options.model_fields.keys()]
 
 

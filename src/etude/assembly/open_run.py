@@ -95,7 +95,7 @@ class BranchParent:
             raise ConfigError(
                 f"train.branch_from: {display_path(path)} is not a checkpoint, or a run that has one."
             )
-        stable = cls(latest).schedule.last_stable_step
+        stable = cls(latest).schedule.last_step_before_decay
         if stable and stable in run.checkpoints.steps():
             return cls(run.checkpoints.at(stable).verify(stable))
         return cls(latest)

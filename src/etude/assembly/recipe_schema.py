@@ -12,7 +12,7 @@ from etude.config.fields import Section
 from etude.config.recipes import built_in_recipes, load_recipe
 from etude.config.schema import BACKEND_FAMILY, OWN_OBJECTIVE, Config, ObjectiveConfig
 from etude.config.settings import list_fields, may_vary_by_phase
-from etude.hf.families.registry import BUILDABLE
+from etude.hf.families.registry import FROM_SCRATCH_FAMILIES
 from etude.objectives.registry import BUILT_IN, find_objective, list_variants
 
 Schema = dict[str, Any]
@@ -60,11 +60,11 @@ def recipe_schema() -> Schema:
 def key_schemas() -> dict[str, Schema]:
     """Return the schema of each key but the objectives' options, with what its type alone does not say."""
     keys = value_schemas(Config)
-    shapes = dict.fromkeys(shape for family in BUILDABLE.values() for shape in family.shapes)
+    shapes = dict.fromkeys(shape for family in FROM_SCRATCH_FAMILIES.values() for shape in family.shapes)
     count = {"type": ["string", "number"], "pattern": r"^\d+(\.\d+)?[kmbKMB]?$"}
     forms: dict[str, list[Schema]] = {
         # A stored config names the family of model.pretrained, which may be any.
-        "model.family": [_one_of([*BUILDABLE, BACKEND_FAMILY]), {"type": "string"}],
+        "model.family": [_one_of([*FROM_SCRATCH_FAMILIES, BACKEND_FAMILY]), {"type": "string"}],
         "model.size": [_one_of(shapes), count, {"type": "null"}],
         _NAME_KEY: [_one_of(OBJECTIVES), {"type": "string", "pattern": r".:\w+$"}],
         "callbacks": [*keys["callbacks"]["anyOf"], {"type": "null"}],

@@ -70,7 +70,7 @@ from etude.hf.tokenizer import load_tokenizer
 from etude.model.config import TransformerConfig
 from etude.objectives.finetune.base import TaskObjective, reads_audio
 from etude.objectives.finetune.instruct import train_tokens_defaults
-from etude.objectives.registry import OWN_OBJECTIVES, find_objective
+from etude.objectives.registry import PRETRAINING_OBJECTIVES, find_objective
 from etude.runs.run_folder import RunFolder
 from etude.training.callbacks import build_callbacks
 from etude.utils.logging import logger, silenced
@@ -290,13 +290,13 @@ def _with_own_objective(config: Config, pretrained: Pretrained) -> Config:
     if config.objective.name != OWN_OBJECTIVE:
         return config
     kind = pretrained.saved_kind
-    if kind not in OWN_OBJECTIVES:
+    if kind not in PRETRAINING_OBJECTIVES:
         saved = pretrained.saved_architecture
         other = "glm" if saved.span_positions else "causal" if saved.causal else "masked"
         raise ConfigError(
             f"model.pretrained is a {kind} model. objective.name={other} trains it with a new head."
         )
-    return check_config(with_settings(config, {"objective.name": OWN_OBJECTIVES[kind]}))
+    return check_config(with_settings(config, {"objective.name": PRETRAINING_OBJECTIVES[kind]}))
 
 
 def _find_pretraining(model: str, saved_config: Mapping[str, Any]) -> Pretraining | None:

@@ -30,7 +30,7 @@ class Meshes(NamedTuple):
     """
 
     dense: DeviceMesh  # replicate, shard, tensor
-    sparse: DeviceMesh  # replicate, shard, expert, tensor; without expert parallelism, the dense one
+    expert: DeviceMesh  # replicate, shard, expert, tensor; without expert parallelism, the dense one
 
 
 @dataclass(frozen=True)
@@ -76,14 +76,14 @@ class DistributedContext:
         index, parts = self.rank // self.tensor_parallel_size, self.data_parallel_size
         return range(math.ceil(index * batch_size / parts), math.ceil((index + 1) * batch_size / parts))
 
-    def count_once(self, values: Tensor) -> Tensor:
+    def zero_on_tensor_replicas(self, values: Tensor) -> Tensor:
         """Return zeros on all but the first of the ranks that have the same rows, for a sum over rows."""
         return torch.zeros_like(values) if self.rank % self.tensor_parallel_size else values
 
     def all_reduce(self, values: Tensor) -> Tensor:
         """Sum a tensor over the ranks in place, and return it."""
         if self.world_size > 1:
-            self.tick()
+            self.beat()
             dist.all_reduce(values, group=self.group)
         return values
 
@@ -114,9 +114,9 @@ class DistributedContext:
         parts.split(sizes)[self.rank].copy_(payload)
         return [json.loads(part.numpy().tobytes()) for part in self.all_reduce(parts).split(sizes)]
 
-    def tick(self) -> None:
+    def beat(self) -> None:
         """Tell the watchdog that this rank has made progress, or raise if another rank has failed."""
-        self.heartbeat.tick()
+        self.heartbeat.beat()
 
     def watched(self) -> AbstractContextManager[None]:
         """Within the block, a rank that does not tick for `parallel.timeout_minutes` counts as hung."""

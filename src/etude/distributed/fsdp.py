@@ -38,7 +38,7 @@ class ModelSharder:
             apply_tensor_parallel(root, meshes.dense.get_group("tensor")) if parallel.tensor > 1 else {}
         )
         self._experts = (
-            apply_expert_parallel(root, meshes.sparse.get_group("expert")) if parallel.expert > 1 else []
+            apply_expert_parallel(root, meshes.expert.get_group("expert")) if parallel.expert > 1 else []
         )
         self._owners: dict[Tensor, list[tuple[nn.Module, str]]] = defaultdict(list)  # several, if tied
         for module in root.modules():
@@ -49,7 +49,7 @@ class ModelSharder:
     def shard(self, blocks: Iterable[nn.Module], from_checkpoint: Collection[Tensor] = ()) -> None:
         """Shard the experts, each block, and then the rest. Parameters `from_checkpoint` get no values."""
         for experts in self._experts:
-            self._shard_unit(experts, self._meshes.sparse, from_checkpoint, self._gather_dtype)
+            self._shard_unit(experts, self._meshes.expert, from_checkpoint, self._gather_dtype)
         left_to_root = nn.ModuleList()
         for block in blocks:
             unrounded = fp32_layers(block) if self._gather_dtype else []

@@ -43,7 +43,7 @@ class Heartbeat:
     failure: str | None = None
     recoverable: bool = False  # whether the run may start again after that failure
 
-    def tick(self) -> None:
+    def beat(self) -> None:
         """Count one more sign of progress, or raise if a rank has failed."""
         if self.failure:
             raise self.error()

@@ -29,7 +29,7 @@ BUILT_IN = {
     "debias": "etude.objectives.finetune.debias:Debias",
 }
 # The objective that goes on pre-training each kind of network.
-OWN_OBJECTIVES = {
+PRETRAINING_OBJECTIVES = {
     "causal": "causal",
     "masked": "masked",
     "pairs": "masked",
@@ -49,5 +49,5 @@ def find_objective(name: str) -> type[Objective[Any, Any]]:
 def list_variants(name: str) -> list[str]:
     """Return the built-in objectives that a recipe naming this one may choose, by its models and data."""
     if name == OWN_OBJECTIVE:
-        return [*dict.fromkeys(OWN_OBJECTIVES.values()), "tera", "mockingjay"]
+        return [*dict.fromkeys(PRETRAINING_OBJECTIVES.values()), "tera", "mockingjay"]
     return [variant for variant in BUILT_IN if variant == name or variant.startswith(f"{name}_")]

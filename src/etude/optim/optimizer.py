@@ -299,7 +299,7 @@ class Schedule:
         return self.start + to_steps(self.config.warmup, self.steps - self.start)
 
     @property
-    def last_stable_step(self) -> int | None:
+    def last_step_before_decay(self) -> int | None:
         """The step from which a longer run would have gone on, if the schedule has one."""
         if self.config.schedule != "wsd":
             return None
@@ -310,7 +310,7 @@ class Schedule:
         """Return the multiple of the peak learning rate for `step`, from 1. No step is wasted at zero."""
         if step <= self.warmup_end:
             return (step - self.start) / (self.warmup_end - self.start)
-        peak_end = self.last_stable_step or self.warmup_end
+        peak_end = self.last_step_before_decay or self.warmup_end
         if step <= peak_end or self.config.schedule == "constant":
             return 1.0
         left = 1 - (step - 1 - peak_end) / (self.steps - peak_end)

@@ -72,7 +72,9 @@ def _max_saves(phase: RemainingPhase) -> int:
 def _has_stable_step(phase: RemainingPhase) -> bool:
     """Return whether a checkpoint is kept from just before the learning rate decays."""
     progress, steps = phase.progress, phase.length.steps
-    stable = Schedule(phase.config.optim, steps, progress.branched_at, progress.phase_start).last_stable_step
+    stable = Schedule(
+        phase.config.optim, steps, progress.branched_at, progress.phase_start
+    ).last_step_before_decay
     return 0 < (stable or 0) < steps
 
 

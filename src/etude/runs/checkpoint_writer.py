@@ -63,7 +63,7 @@ class AsyncCheckpointWriter:
             if self._thread:
                 self._thread.join()
 
-    def salvage(self) -> None:
+    def wait_after_failure(self) -> None:
         """Let a failed run's checkpoint finish. A sharded one gets little time: its ranks may be gone."""
         if self._thread:
             self._thread.join(_SALVAGE_SECONDS if self._sharded else None)

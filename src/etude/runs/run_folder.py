@@ -61,7 +61,7 @@ class RunFolder:
         self.report_file = path / REPORT
         self.summary_file = path / SUMMARY_FILE
         self.predictions_file = path / PREDICTIONS
-        self.memory_file = path / MEMORY_FILE
+        self.micro_batch_size_file = path / MEMORY_FILE
         self.split_file = path / SPLIT_FILE
         self.tensorboard = path / "tensorboard"
         self.tokenizer = path / "tokenizer"
@@ -183,7 +183,14 @@ class RunFolder:
         models = [self.path / name for name in exports if is_export(name)]
         state = [self.summary_file, *models, self.checkpoints.folder, self.tokenizer, self.split_file]
         logs = [self.metrics_file, self.details_file, self.history_file]
-        return [*state, self.config_file, *logs, self.report_file, self.memory_file, self.tensorboard]
+        return [
+            *state,
+            self.config_file,
+            *logs,
+            self.report_file,
+            self.micro_batch_size_file,
+            self.tensorboard,
+        ]
 
 
 def is_export(name: str) -> bool:

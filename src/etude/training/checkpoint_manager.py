@@ -129,7 +129,10 @@ class CheckpointManager:
         self._config, self._progress, self._context = state.config, state.progress, state.context
         self._writer = AsyncCheckpointWriter(folder, state.context, state.config.checkpoint.keep)
         # For the step, before it changes the weights; and for the trainer, after a crash.
-        self.wait_until_read, self.salvage = self._writer.wait_until_read, self._writer.salvage
+        self.wait_until_read, self.wait_after_failure = (
+            self._writer.wait_until_read,
+            self._writer.wait_after_failure,
+        )
         self._saved_step = state.progress.step if resumed else None
         self._saved_at = time.monotonic()
 
@@ -157,7 +160,7 @@ class CheckpointManager:
             self._before_save()
             contents = self._state.to_checkpoint(writer.writes, steps=schedule.steps, environment=environment)
             if writer.writes:
-                protected = {self._progress.best_step, schedule.last_stable_step}
+                protected = {self._progress.best_step, schedule.last_step_before_decay}
                 writer.start(step, contents, protected | self._spikes.rollback_steps(self._checkpoints))
         self._saved_step, self._saved_at = step, time.monotonic()
 

@@ -75,7 +75,9 @@ class MicroBatcher:
         weighted = [(micro.weight, term_counts(objective, micro.batch)) for micro in micro_batches]
         names = sorted({name for _, counts in weighted for name in counts})
         local = [sum(weight * counts.get(name, 0) for weight, counts in weighted) for name in names]
-        sums = context.all_reduce(context.count_once(torch.tensor([*local, tokens], dtype=torch.float64)))
+        sums = context.all_reduce(
+            context.zero_on_tensor_replicas(torch.tensor([*local, tokens], dtype=torch.float64))
+        )
         global_counts = Counter(dict(zip(names, sums[:-1].tolist(), strict=True)))
         return LocalBatch(micro_batches, global_counts, int(sums[-1]))
 
@@ -98,7 +100,7 @@ def accumulate_gradients(
                     for name, count in batch.counts.items()
                 }
                 loss = torch.stack([term * factors[name] for name, term in output.terms.items()]).sum()
-            context.tick()
+            context.beat()
             with stopwatch.on_device("backward"):
                 loss.backward()
     model.finish_backward()
@@ -110,7 +112,7 @@ def forward_micro_batch(
 ) -> Output:
     """Run one forward pass under autocast, and add its output to `sums` and `carry`."""
     device = state.context.device
-    state.context.tick()
+    state.context.beat()
     with torch.autocast(device.type, state.dtype, enabled=state.dtype != torch.float32):
         output = forward(micro.batch.to(device), carry.read(micro.rows))
     carry.propose(micro.rows, output.carried)

@@ -92,7 +92,9 @@ class DeviceSums:
         parts = [sums[name] for sums in (self._terms, dense) for name in sorted(sums)]
         norm = parts[0].new_zeros(()) if norm is None else norm.to(parts[0].device)
         local = torch.cat([part.flatten() for part in (*parts, norm)]).cpu().double()
-        flat = torch.cat([context.count_once(local[:-1]), local[-1:].square() / context.world_size])
+        flat = torch.cat(
+            [context.zero_on_tensor_replicas(local[:-1]), local[-1:].square() / context.world_size]
+        )
         pieces = iter(context.all_reduce(flat)[:-1].split([part.numel() for part in parts]))
         terms = {name: next(pieces).view(self._terms[name].shape) for name in sorted(self._terms)}
         tallies = {name: next(pieces).view(dense[name].shape) for name in sorted(dense)}
@@ -179,7 +181,9 @@ def prefix_keys(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
 def _all_reduce_sparse(tally: Tensor, context: DistributedContext) -> Tensor:
     """Sum a sparse tally over the ranks, which exchange only the cells that are not zero."""
     tally = tally.coalesce()
-    parts = context.all_gather([tally.indices().T.tolist(), context.count_once(tally.values()).tolist()])
+    parts = context.all_gather(
+        [tally.indices().T.tolist(), context.zero_on_tensor_replicas(tally.values()).tolist()]
+    )
     cells = torch.tensor([cell for own, _ in parts for cell in own], dtype=torch.long).view(-1, tally.ndim)
     values = torch.tensor([value for _, own in parts for value in own], dtype=torch.float64)
     return torch.sparse_coo_tensor(cells.T, values, tally.shape, check_invariants=False).coalesce()

@@ -99,7 +99,9 @@ class Trainer:
         self.checkpoints = CheckpointManager(
             state, folder, self.schedule, self.spikes, stopwatch, self.recorder.flush, bool(checkpoint)
         )
-        sizer = MicroBatchSizer(objective, config, context, splits.tokens_per_example, folder.memory_file)
+        sizer = MicroBatchSizer(
+            objective, config, context, splits.tokens_per_example, folder.micro_batch_size_file
+        )
         feed = skip_examples(splits.train, progress.skips)
         self.train_step = TrainStep(
             model, state, feed, length, sizer, stopwatch, self.checkpoints.wait_until_read
@@ -134,7 +136,7 @@ class Trainer:
                 self._record_failure(str(evidence))
                 raise DivergedError(self._describe_divergence(evidence)) from None
             except Exception as error:
-                self.checkpoints.salvage()
+                self.checkpoints.wait_after_failure()
                 self.recorder.record_crash(error)
                 raise
             self._restart(restart)
@@ -188,7 +190,7 @@ class Trainer:
         callback_metrics, callback_saves = self.callbacks.take_requests()
         self.recorder.log_metrics(progress.step, callback_metrics)
         routine = callback_saves or self._is_due(config.checkpoint.every, cursor)
-        needed = progress.step in (progress.best_step, self.schedule.last_stable_step)
+        needed = progress.step in (progress.best_step, self.schedule.last_step_before_decay)
         # During a streak of skipped steps, routine checkpoints would push out the last good ones.
         if needed or (routine and not progress.skipped_in_a_row):
             self._save_checkpoint()

@@ -153,7 +153,7 @@ def _list_phases(
     objective, progress, phases = start.job.objective, start.progress, list[RemainingPhase]()
     for index in range(progress.phase, max(progress.phase + 1, len(inputs.config.phases or ()))):
         objective = objective if objective.setup.phase == index else inputs.build_objective(index)
-        phases.append(RemainingPhase(objective, progress, folder.memory_file, is_over=finished))
+        phases.append(RemainingPhase(objective, progress, folder.micro_batch_size_file, is_over=finished))
         progress = replace(phases[-1].progress, step=phases[-1].length.steps)
     return [phase for phase in phases if phase.steps_left] or phases[-1:]
 

@@ -149,7 +149,7 @@ def test_each_answer_follows_its_inference_prompt_or_the_template_cannot_express
         theirs.eos_token, chat = ours.special_token("eos"), ChatEncoder(ours)  # as the export has it
         for kind, turns in KINDS.items():
             tools = [TOOL] if kind == "tools" else None
-            if kind == "reasoning" and (source := ChatTemplate(ours).reasoning_by_default()):
+            if kind == "reasoning" and (source := ChatTemplate(ours).source_with_reasoning_enabled()):
                 theirs.chat_template, chat = source, ChatEncoder(ours.with_settings(chat_template=source))
                 outcomes[kind, "held, of which with reasoning turned on"] += 1
             fields = {"messages": [*(message for message, _ in turns), ANSWER[0]], "tools": tools}

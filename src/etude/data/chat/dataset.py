@@ -100,7 +100,7 @@ class ChatDatasetBuilder(RowDatasetBuilder[ChatRecord]):
         conversations = (record.conversation for record in self._records)
         if not any(has_reasoning(each.messages[index]) for each in conversations for index in each.answers):
             return tokenizer
-        source = ChatTemplate(tokenizer).reasoning_by_default()
+        source = ChatTemplate(tokenizer).source_with_reasoning_enabled()
         if source is None:
             return tokenizer
         logger.info("The answers have reasoning, so the model's chat template turns it on by default")

@@ -64,7 +64,7 @@ class _CallStyle(NamedTuple):
 
     ids: str | None = None  # a pattern that the id of each call must match, if it needs one
     arguments_as_text: bool = False
-    no_content: str | None = ""  # the content of a message that has nothing but calls
+    empty_content: str | None = ""  # the content of a message that has nothing but calls
 
 
 class ChatTemplate:
@@ -157,7 +157,7 @@ class ChatTemplate:
             self._prints_reasoning[calls] = "ProbeReasoning" in self._probe([_QUESTION, message])
         return self._prints_reasoning[calls]
 
-    def reasoning_by_default(self) -> str | dict[str, str] | None:
+    def source_with_reasoning_enabled(self) -> str | dict[str, str] | None:
         """Return the source with reasoning on by default, or None if the prompt allows reasoning already."""
 
         def opening(**options: bool) -> str:
@@ -381,7 +381,7 @@ def _convert_calls(style: _CallStyle, messages: Iterable[Message]) -> list[Messa
                 count += 1
                 unanswered.append((call.get("id"), _convert_call(style, call, count)))
             calls = [call for _, call in unanswered]
-            message = {**message, "content": message["content"] or style.no_content, "tool_calls": calls}
+            message = {**message, "content": message["content"] or style.empty_content, "tool_calls": calls}
         elif message["role"] == "tool" and style.ids and unanswered:
             ids = [id_ for id_, _ in unanswered]
             answered = message.get("tool_call_id")

@@ -18,14 +18,16 @@ from etude.model.config import TransformerConfig
 _DECODERS = (GPT2, LLAMA, QWEN2, QWEN3)
 _ENCODERS = (BERT, ROBERTA, XLM_ROBERTA, DISTILBERT, ELECTRA)
 _CUSTOM = (GLM, GLM_XL, XL, SLICED_BERT, SPEECH)
-_STOCK_MOE = (QWEN3_MOE, MIXTRAL)
+_HF_MOE = (QWEN3_MOE, MIXTRAL)
 
 _DENSE = (*_DECODERS, *_ENCODERS, *_CUSTOM)
 # Any family can be given experts. Qwen3 needs no custom format for them, since Qwen3-MoE always fits.
-_MOE = (*_STOCK_MOE, *(with_experts(family) for family in _DENSE if family is not QWEN3))
+_MOE = (*_HF_MOE, *(with_experts(family) for family in _DENSE if family is not QWEN3))
 FAMILIES = {family.model_type: family for family in (*_DENSE, *_MOE)}
 # Those that can be trained from scratch, by their name in `model.family`.
-BUILDABLE = {name.removeprefix(CUSTOM_PREFIX): family for name, family in FAMILIES.items() if family.init}
+FROM_SCRATCH_FAMILIES = {
+    name.removeprefix(CUSTOM_PREFIX): family for name, family in FAMILIES.items() if family.init
+}
 
 
 def why_not_native(config: Mapping[str, Any]) -> str | None:
@@ -79,11 +81,11 @@ def adapt_to_kind(architecture: TransformerConfig, kind: str) -> TransformerConf
 
 def find_buildable_family(model: ModelConfig) -> Family:
     """Return the family that `model.family` names for training from scratch."""
-    if model.family not in BUILDABLE:
+    if model.family not in FROM_SCRATCH_FAMILIES:
         raise ConfigError(
-            f"model.family={model.family} is not one for a new model. {suggest(model.family, BUILDABLE)}"
+            f"model.family={model.family} is not one for a new model. {suggest(model.family, FROM_SCRATCH_FAMILIES)}"
         )
-    return BUILDABLE[model.family]
+    return FROM_SCRATCH_FAMILIES[model.family]
 
 
 def has_chosen_size(model: ModelConfig) -> bool:
