@@ -49,15 +49,7 @@ from etude.objectives.pretrain.electra import GENERATOR, scaled_generator
 from etude.ops.dispatch import keep_freed_memory
 from etude.runs.checkpoint import Checkpoint
 from etude.runs.run_folder import RunFolder
-from etude.utils.files import (
-    MANIFEST,
-    display_path,
-    expand_user,
-    is_run_folder,
-    read_json,
-    to_json,
-    write_files,
-)
+from etude.utils import files
 from etude.utils.logging import logger
 from etude.utils.rng import Stream
 
@@ -66,12 +58,12 @@ _TOKEN_EMBEDDINGS = "transformer.embeddings.tokens.weight"
 
 def find_model(name: str) -> SavedModel:
     """Return a handle on the saved model that `name` means. No weights are read yet."""
-    path = _model_path(expand_user(name))
+    path = _model_path(files.expand_user(name))
     if generator := _find_generator(path):
         return generator
-    if (path / MANIFEST).is_file() and (path / MODEL_FILE).is_file():
-        return _CheckpointModel(display_path(Checkpoint(path).verify().path))
-    return HubFormatModel(display_path(path) if path.exists() else name)
+    if (path / files.MANIFEST).is_file() and (path / MODEL_FILE).is_file():
+        return _CheckpointModel(files.display_path(Checkpoint(path).verify().path))
+    return HubFormatModel(files.display_path(path) if path.exists() else name)
 
 
 def load_model(name: str, device: str = "auto", headless: bool = False) -> Model:
@@ -211,13 +203,13 @@ class _CheckpointModel(_InCheckpoint):
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         write_inherited_files(folder, self._inheritance)
         if generation := self._inheritance.inherited.files.get(GENERATION_FILE):
-            write_files(folder, {GENERATION_FILE: to_json(generation)})
+            files.write_files(folder, {GENERATION_FILE: files.to_json(generation)})
         return folder
 
     @cached_property
     def _description(self) -> _Description:
         path = Path(self.name) / MODEL_FILE
-        description = validate_stored(_Description, read_json(path, ModelError), str(path))
+        description = validate_stored(_Description, files.read_json(path, ModelError), str(path))
         check_config(description.config, str(path))
         return description
 
@@ -235,15 +227,15 @@ def _find_generator(path: Path) -> SavedModel | None:
     owner = path.parent
     if path.name != GENERATOR or path.exists():
         return None
-    if (owner / MANIFEST).is_file():
+    if (owner / files.MANIFEST).is_file():
         checkpoint: Checkpoint | None = Checkpoint(owner).verify()
-    elif is_run_folder(owner):
+    elif files.is_run_folder(owner):
         checkpoint = RunFolder(owner).checkpoints.latest()
     else:
         return None
     if checkpoint is None or GENERATOR not in RunFolder(owner).record().exports:
-        raise ModelError(f"{display_path(owner)} has no saved generator.")
-    return _CheckpointGenerator(display_path(checkpoint.path / GENERATOR), checkpoint)
+        raise ModelError(f"{files.display_path(owner)} has no saved generator.")
+    return _CheckpointGenerator(files.display_path(checkpoint.path / GENERATOR), checkpoint)
 
 
 @dataclass(frozen=True)
@@ -277,5 +269,5 @@ class _CheckpointGenerator(_InCheckpoint):
         if start := options["generator"]:
             started_from = Pretrained(run.record().saved_configs[start], config.model)
             return started_from.architecture(self.tokenizer().vocab_size)
-        discriminator = read_json(self.checkpoint.path / MODEL_FILE, ModelError)["config"]
+        discriminator = files.read_json(self.checkpoint.path / MODEL_FILE, ModelError)["config"]
         return scaled_generator(Pretrained(discriminator, ModelConfig()).saved_architecture, options)

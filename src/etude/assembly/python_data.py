@@ -31,10 +31,7 @@ from etude.data.io.sources import check_path, list_files
 from etude.errors import DataError
 from etude.utils.logging import add_rewording, cancellable, confidential, logger, quote_data
 
-_SPLITS = {
-    "data.valid": ("validation", "valid", "val", "dev"),
-    "data.test": ("test",),
-}
+_SPLITS = {"data.valid": ("validation", "valid", "val", "dev"), "data.test": ("test",)}
 _AS_TEXTS = 'If {} holds texts, and not paths, give it as {{"text": texts}}.'
 
 

@@ -9,18 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Context, Option
 
 from etude import api
-from etude.cli.arguments import (
-    AudioColumn,
-    ChoiceColumn,
-    Encoding,
-    Json,
-    Model,
-    Table,
-    TensorSplit,
-    TextColumn,
-    given_options,
-    parse_layer,
-)
+from etude.cli import arguments
 from etude.config.arguments import to_output_path
 from etude.distributed.environment import is_rank_zero, under_torchrun
 from etude.errors import ConfigError
@@ -36,7 +25,7 @@ if TYPE_CHECKING:
 
 
 def generate_command(
-    model: Model,
+    model: arguments.Model,
     prompt: Annotated[
         str | None, Option(metavar="TEXT", help="The text to continue. Default: a new document.")
     ] = None,
@@ -74,9 +63,9 @@ def generate_command(
     ] = None,
     samples: Annotated[int, Option(help="Continuations of each prompt.")] = 1,
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
-    encoding: Encoding = None,
-    tensor: TensorSplit = 1,
-    as_json: Json = False,
+    encoding: arguments.Encoding = None,
+    tensor: arguments.TensorSplit = 1,
+    as_json: arguments.Json = False,
 ) -> None:
     """Continue prompts with a language model, or fill their blanks with a GLM."""
     if [prompt is not None, file is not None, interactive].count(True) > 1:
@@ -152,8 +141,8 @@ def _typed_lines() -> Iterator[str]:
 
 
 def predict_command(
-    model: Model,
-    file: Table,
+    model: arguments.Model,
+    file: arguments.Table,
     output: Annotated[
         str | None,
         Option(
@@ -161,10 +150,10 @@ def predict_command(
             help="A new .jsonl, .json, .csv, .tsv, .xlsx or .parquet file. Default: print JSON Lines.",
         ),
     ] = None,
-    text_column: TextColumn = None,
-    choice_column: ChoiceColumn = None,
-    audio_column: AudioColumn = None,
-    encoding: Encoding = None,
+    text_column: arguments.TextColumn = None,
+    choice_column: arguments.ChoiceColumn = None,
+    audio_column: arguments.AudioColumn = None,
+    encoding: arguments.Encoding = None,
 ) -> None:
     """Give each row of a file its label, entities, choice or filled masks."""
     from etude.data.io.writers import to_json_line
@@ -177,8 +166,8 @@ def predict_command(
 
 
 def embed_command(
-    model: Model,
-    file: Table,
+    model: arguments.Model,
+    file: arguments.Table,
     output: Annotated[
         str, Option(metavar="FILE", help="A new .npy or .npz file, or a table such as .parquet.")
     ],
@@ -197,40 +186,40 @@ def embed_command(
     context: Annotated[
         int | None, Option(help="Tokens to read, or frames at a time. Default: the model's, up to 2048.")
     ] = None,
-    text_column: TextColumn = None,
-    audio_column: AudioColumn = None,
-    encoding: Encoding = None,
+    text_column: arguments.TextColumn = None,
+    audio_column: arguments.AudioColumn = None,
+    encoding: arguments.Encoding = None,
 ) -> None:
     """Write a vector for each row of a file."""
     from etude.inference.embed import EmbedOptions
     from etude.workflows.embed import embed_file
 
     # Not through `api.embed`, which keeps every vector in order to return them.
-    options = EmbedOptions(pooling, parse_layer(layer), normalize, context)
+    options = EmbedOptions(pooling, arguments.parse_layer(layer), normalize, context)
     with api.open_display(quiet=False):
         embed_file(model, file, to_output_path(output), text_column, audio_column, options, encoding)
 
 
 def eval_command(
     ctx: Context,
-    model: Model,
+    model: arguments.Model,
     task: Annotated[str, Argument(metavar="TASK", help=f"One of {', '.join(EVAL_TASKS)}.")],
     data: Annotated[str, Argument(metavar="DATA", help="A file, folder or glob.")],
     limit: Annotated[int | None, Option(help="Score only this many documents or rows.")] = None,
     output: Annotated[
         str | None, Option(metavar="FILE", help="Write the predictions to this new table.")
     ] = None,
-    text_column: TextColumn = None,
+    text_column: arguments.TextColumn = None,
     label_column: Annotated[
         list[str] | None, Option(metavar="COLUMN", help="The column that holds the answer.")
     ] = None,
-    choice_column: ChoiceColumn = None,
+    choice_column: arguments.ChoiceColumn = None,
     answers_from: Annotated[
         int | None,
         Option(metavar="0|1", help="choice: where numbered answers start, if the rows do not show it."),
     ] = None,
-    audio_column: AudioColumn = None,
-    encoding: Encoding = None,
+    audio_column: arguments.AudioColumn = None,
+    encoding: arguments.Encoding = None,
     context: Annotated[
         int | None, Option(help="perplexity, masked: tokens in a window. Default: the model's, up to 2048.")
     ] = None,
@@ -271,12 +260,12 @@ def eval_command(
     ] = False,
     window: Annotated[int, Option(help="probe: the frames that it sees around each, such as 9.")] = 1,
     hidden: Annotated[int, Option(help="probe: give it a hidden layer of this size, or 0 for none.")] = 0,
-    tensor: TensorSplit = 1,
-    as_json: Json = False,
+    tensor: arguments.TensorSplit = 1,
+    as_json: arguments.Json = False,
 ) -> None:
     """Score a model on held-out data."""
-    options = given_options(ctx, "as_json")
-    options.update(label_words=_parse_label_words(label_words), layer=parse_layer(layer))
+    options = arguments.given_options(ctx, "as_json")
+    options.update(label_words=_parse_label_words(label_words), layer=arguments.parse_layer(layer))
     result = api.eval(**options)
     if is_rank_zero():
         text = "\n".join([*metric_lines(result), *detail_lines(result)])
@@ -293,7 +282,7 @@ def _parse_label_words(text: str | None) -> dict[str, str] | None:
 
 
 def export_command(
-    model: Model,
+    model: arguments.Model,
     destination: Annotated[str, Argument(metavar="DEST", help="A new or empty folder.")],
     format: Annotated[
         str,

@@ -42,17 +42,7 @@ from etude.runs.run_folder import RunFolder
 from etude.tasks.registry import find_task
 from etude.training.metrics import prefix_keys
 from etude.training.state import Progress
-from etude.utils.files import (
-    MANIFEST,
-    MODEL_CARD,
-    RECORD_FILE,
-    is_sealed,
-    read_json,
-    remove_own,
-    seal,
-    unseal,
-    write_files,
-)
+from etude.utils import files
 from etude.utils.formatting import format_count, format_number, shell_quote, to_one_line
 from etude.utils.summary import Summary
 from etude.version import __version__
@@ -71,23 +61,16 @@ _KINDS = {  # what each kind of network without a task is called, and its task o
 }
 
 
-class ModelCard:
-    """Writes a card into each of a run's exports."""
-
-    def __init__(self, folder: RunFolder, objective: Objective[Any, Any]) -> None:
-        # The objective is not kept, since its memory must be free when its phase ends.
-        network, corpus = objective.networks()["model"], objective.setup.corpus
-        self._run, self._sizes = folder, corpus.describe()
-        self._merged = export_config(network) if network.lora else None
-
-    def write(self, name: str, folder: Path, summary: Summary) -> None:
-        """Add the card to `folder`, which is about to become the run's export called `name`."""
-        if (folder / MODEL_CARD).exists():  # a user's objective has written its own
-            return
-        is_main = name in ("model", LORA_FOLDER)
-        provenance = Provenance.from_run(self._run.record(), summary, self._sizes, is_main)
-        write_card(folder, provenance, self._merged if name == LORA_FOLDER else None)
-        keep_users_card(self._run.path / name, folder)
+def write_run_card(
+    folder: Path, run: RunFolder, name: str, objective: Objective[Any, Any], summary: Summary
+) -> None:
+    """Add a card to `folder`, which is about to become the run's export called `name`."""
+    if (folder / files.MODEL_CARD).exists():  # a user's objective has written its own
+        return
+    corpus, network = objective.setup.corpus, objective.networks()["model"]
+    provenance = Provenance.from_run(run.record(), summary, corpus.describe(), name in ("model", LORA_FOLDER))
+    write_card(folder, provenance, export_config(network) if name == LORA_FOLDER else None)
+    keep_users_card(run.path / name, folder)
 
 
 def write_card(folder: Path, provenance: "Provenance", merged: Mapping[str, Any] | None = None) -> None:
@@ -109,21 +92,21 @@ def write_card(folder: Path, provenance: "Provenance", merged: Mapping[str, Any]
         source_card=_SOURCE_CARD if (folder / _SOURCE_CARD).is_file() else None,
         sections=provenance.sections,
     )
-    write_files(folder, {MODEL_CARD: seal(text)})
+    files.write_files(folder, {files.MODEL_CARD: files.seal(text)})
 
 
 def copy_users_card(source: Path, folder: Path) -> None:
     """Copy a user's card beside an export's own. It may have a licence, but need not fit the export."""
-    for path in (source / MODEL_CARD, source / _SOURCE_CARD):
-        if path.is_file() and not is_sealed(path):
+    for path in (source / files.MODEL_CARD, source / _SOURCE_CARD):
+        if path.is_file() and not files.is_sealed(path):
             (folder / _SOURCE_CARD).write_bytes(path.read_bytes())
             return
 
 
 def keep_users_card(replaced: Path, folder: Path) -> None:
     """Move an edited card out of `replaced`, before `folder` takes its place and would overwrite the card."""
-    if (replaced / MODEL_CARD).exists() and not is_sealed(replaced / MODEL_CARD):
-        remove_own(replaced, lambda name: name != MODEL_CARD and (folder / name).exists())
+    if (replaced / files.MODEL_CARD).exists() and not files.is_sealed(replaced / files.MODEL_CARD):
+        files.remove_own(replaced, lambda name: name != files.MODEL_CARD and (folder / name).exists())
 
 
 class _SavedModel:
@@ -154,7 +137,7 @@ class _SavedModel:
         elif merged is not None:
             self.format, self.library = "lora", "peft" if self.stock_class else "etude"
             self._count(open_tensors(folder / "adapter_model.safetensors"))
-            lora = read_json(folder / "adapter_config.json") if self.stock_class else {}
+            lora = files.read_json(folder / "adapter_config.json") if self.stock_class else {}
             self.has_local_base = Path(str(lora.get("base_model_name_or_path"))).is_dir()
         else:
             self.format = "hf"
@@ -212,11 +195,11 @@ class Provenance:
     def from_saved(cls, name: str) -> "Provenance":
         """Read what is known of a model's folder, a checkpoint or a hub name."""
         path = Path(name)
-        if is_sealed(path / MODEL_CARD):
-            card = unseal((path / MODEL_CARD).read_text(encoding="utf-8", errors="replace"))
+        if files.is_sealed(path / files.MODEL_CARD):
+            card = files.unseal((path / files.MODEL_CARD).read_text(encoding="utf-8", errors="replace"))
             base = re.search(rf"^base_model: '?({_HUB_NAME})'?$", card.partition("\n## ")[0], re.MULTILINE)
             return cls(_parse_sections(card), base[1] if base else None)
-        if (path / MANIFEST).is_file() and (path / RECORD_FILE).is_file():
+        if (path / files.MANIFEST).is_file() and (path / files.RECORD_FILE).is_file():
             with suppress(InputError):  # its weights may be sound, though its run's files are not
                 return cls._from_checkpoint(Checkpoint(path))
         source = to_code_span(PathShortener().shorten(str(path.absolute())) if path.exists() else name)
@@ -239,7 +222,7 @@ class Provenance:
         progress, record = checkpoint.value("progress", Progress), RunFolder(checkpoint.path).record()
         run = RunFolder(checkpoint.path.absolute().parent.parent)
         ending = run.summary() if run.exists and run.record() == record else None
-        if ending and ending.best_step == progress.step and is_sealed(run.model / MODEL_CARD):
+        if ending and ending.best_step == progress.step and files.is_sealed(run.model / files.MODEL_CARD):
             return cls.from_saved(str(run.model))
         is_scored = progress.best_step == progress.step
         summary = Summary(

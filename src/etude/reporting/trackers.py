@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec, module_from_spec
 from itertools import groupby
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
@@ -121,10 +122,9 @@ class Tracker(MetricLogger):
             self._put(partial(self._rewind, step))
         elif not self._has_failed:
             with self._giving_up_on_failure():
-                earlier = list(read_json_lines(self._folder.metrics_file))
+                rows = _read_rows(self._folder.metrics_file)
                 with preserve_global_random():  # it imports the tracker's library, and may log in
                     self._run = self._kind(_describe_run(self._folder))
-                rows = _group_by_step(earlier)
                 self._unsent = rows.pop() if rows else self._unsent
                 self._put(partial(self._open, rows, step))
                 self._context = copy_context()  # so that its warnings reach the terminal and the history
@@ -231,10 +231,10 @@ def _describe_run(folder: RunFolder) -> RunInfo:
     )
 
 
-def _group_by_step(lines: Sequence[Mapping[str, Any]]) -> list[Row]:
+def _read_rows(path: Path) -> list[Row]:
     return [
         Row(step, _only_finite({key: value for line in own for key, value in line.items() if key != "step"}))
-        for step, own in groupby(lines, lambda line: line["step"])
+        for step, own in groupby(read_json_lines(path), lambda line: line["step"])
     ]
 
 

@@ -10,29 +10,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from etude.config.settings import flatten
+from etude.reporting import score_diagnosis
 from etude.reporting.curve_diagnosis import (
     check_curves,
     check_data_waits,
     check_rollbacks,
     check_still_improving,
     sort_by_level,
-)
-from etude.reporting.score_diagnosis import (
-    Scores,
-    baseline_keys,
-    check_baseline,
-    check_baseline_loss,
-    check_data_read,
-    check_deciding_metric,
-    check_last_phase,
-    check_missed_classes,
-    check_right_answers,
-    check_rounding,
-    check_source_overfitting,
-    check_sources,
-    check_start,
-    judge_by_training_loss,
-    with_data_read,
 )
 from etude.reporting.stored_run import MetricsLog, StoredRun
 from etude.reporting.wording import table_lines, to_title
@@ -57,30 +41,37 @@ def build_verdict(run: StoredRun) -> Verdict:
     alone.
     """
     assert run.summary
-    verdict = with_data_read(run, _with_start(run, run.summary.verdict or Verdict(run.deciding_metric)))
+    verdict = score_diagnosis.with_data_read(
+        run, _with_start(run, run.summary.verdict or Verdict(run.deciding_metric))
+    )
     verdict = replace(
         verdict, start=_only_scores(run, verdict.start), baseline=_only_scores(run, verdict.baseline)
     )
-    scores = Scores(run, verdict)
-    start, baseline = check_start(scores), check_baseline(scores)
-    sources = check_source_overfitting(run, verdict)
+    scores = score_diagnosis.Scores(run, verdict)
+    start, baseline = score_diagnosis.check_start(scores), score_diagnosis.check_baseline(scores)
+    sources = score_diagnosis.check_source_overfitting(run, verdict)
     curves = check_curves(run, a_source_overfits=any(each.level != "note" for each in sources))
-    failures = list(filter(None, [start, baseline, check_right_answers(scores)]))
+    failures = list(filter(None, [start, baseline, score_diagnosis.check_right_answers(scores)]))
     if curves and curves[0].level == "problem":  # which explains them
         found = [_with_evidence(curves[0], failures), *curves[1:]]
     elif failures:
         found = [_with_evidence(failures[0], failures[1:]), *curves]
     elif scores.values:
-        rules = (check_last_phase, check_sources, check_baseline_loss, check_missed_classes)
+        rules = (
+            score_diagnosis.check_last_phase,
+            score_diagnosis.check_sources,
+            score_diagnosis.check_baseline_loss,
+            score_diagnosis.check_missed_classes,
+        )
         found = [*filter(None, (rule(scores) for rule in rules)), *curves]
     else:
-        found = [judge_by_training_loss(run), *curves]
-    others = [check_deciding_metric(scores), *sources, check_still_improving(run)]
-    others += [check_data_read(run, verdict), check_rounding(scores)]
+        found = [score_diagnosis.judge_by_training_loss(run), *curves]
+    others = [score_diagnosis.check_deciding_metric(scores), *sources, check_still_improving(run)]
+    others += [score_diagnosis.check_data_read(run, verdict), score_diagnosis.check_rounding(scores)]
     return replace(
         verdict,
         beat_start=None if scores.gain(scores.key, verdict.start) is None else not start,
-        beat_baseline=not baseline if baseline_keys(scores) else None,
+        beat_baseline=not baseline if score_diagnosis.baseline_keys(scores) else None,
         findings=sort_by_level([*found, *others]),
     )
 

@@ -15,23 +15,13 @@ from etude.config.settings import with_original_names
 from etude.errors import InputError
 from etude.runs.record import CONFIG_FILE, DETAILS_FILE, METRICS_FILE, SUMMARY_FILE, RunRecord
 from etude.runs.run_folder import is_export
-from etude.utils.files import (
-    HISTORY_FILE,
-    MANIFEST,
-    MEMORY_FILE,
-    PICTURES,
-    RECORD_FILE,
-    REPORT,
-    SPLIT_FILE,
-    to_json,
-    value_digest,
-)
+from etude.utils import files
 from etude.utils.remote_fs import NotFoundError, RemoteFS, is_plain_name
 
 FORMAT = 1
 INDEX = "etude-mirror.json"
-SETTINGS = (RECORD_FILE, CONFIG_FILE, SPLIT_FILE, "tokenizer")
-_LOGS = (METRICS_FILE, DETAILS_FILE, "tensorboard", HISTORY_FILE, REPORT, MEMORY_FILE)
+SETTINGS = (files.RECORD_FILE, CONFIG_FILE, files.SPLIT_FILE, "tokenizer")
+_LOGS = (METRICS_FILE, DETAILS_FILE, "tensorboard", files.HISTORY_FILE, files.REPORT, files.MEMORY_FILE)
 IN_EVERY_RUN = (*SETTINGS, *_LOGS, "checkpoints", SUMMARY_FILE)
 _IN_CHECKPOINT = re.compile(r"checkpoints/step-(0|[1-9]\d{0,17})/")
 
@@ -103,7 +93,7 @@ class MirrorIndex:
         if not names:
             return
         self.claim(names)
-        for name in sorted(names, key=lambda name: (not name.endswith((MANIFEST, SUMMARY_FILE)), name)):
+        for name in sorted(names, key=lambda name: (not name.endswith((files.MANIFEST, SUMMARY_FILE)), name)):
             self._remote.delete(self._path(name))
             del self.own[name]
             self.sizes.pop(name, None)
@@ -115,7 +105,7 @@ class MirrorIndex:
         """Upload the index."""
         index = {"format": FORMAT, "run": self.run, "writer": self.writer, "finished": self.finished}
         with tempfile.TemporaryDirectory(prefix="etude-") as folder:
-            Path(folder, INDEX).write_bytes(to_json(index | {"objects": self.own}).encode())
+            Path(folder, INDEX).write_bytes(files.to_json(index | {"objects": self.own}).encode())
             self._remote.upload(Path(folder, INDEX), self._path(INDEX))
 
     def _refuse(self, names: Iterable[str]) -> None:
@@ -145,7 +135,7 @@ class MirrorIndex:
 def run_id(record: RunRecord) -> str:
     """Return a digest that identifies a run. The launchers tell apart two that the same command began."""
     typed = with_original_names(record.typed)
-    return value_digest([record.recipe, typed, record.data, record.launchers])[:32]
+    return files.value_digest([record.recipe, typed, record.data, record.launchers])[:32]
 
 
 def parse_step(name: str) -> int | None:
@@ -156,7 +146,7 @@ def parse_step(name: str) -> int | None:
 
 def manifest_name(step: int) -> str:
     """Return the name of a checkpoint's manifest."""
-    return f"checkpoints/step-{step}/{MANIFEST}"
+    return f"checkpoints/step-{step}/{files.MANIFEST}"
 
 
 def top_name(name: str) -> str:
@@ -166,12 +156,12 @@ def top_name(name: str) -> str:
 
 def result_names(record: RunRecord) -> list[str]:
     """Return the names that only a finished run has, beside its summary."""
-    return [name for name in filter(is_export, record.exports) if name not in (*IN_EVERY_RUN, PICTURES)]
+    return [name for name in filter(is_export, record.exports) if name not in (*IN_EVERY_RUN, files.PICTURES)]
 
 
 def log_names(record: RunRecord) -> list[str]:
     """Return the names of the logs, which grow as the run goes on."""
-    return [*_LOGS, PICTURES] if PICTURES in record.exports else list(_LOGS)
+    return [*_LOGS, files.PICTURES] if files.PICTURES in record.exports else list(_LOGS)
 
 
 def run_names(record: RunRecord) -> list[str]:

@@ -15,19 +15,8 @@ from functools import partial
 from pathlib import Path
 
 from etude.errors import EtudeError, InputError, PausedEarly
+from etude.runs import mirror
 from etude.runs.checkpoint import Checkpoint, Checkpoints, DamagedCheckpoint
-from etude.runs.mirror import (
-    SETTINGS,
-    MirrorError,
-    MirrorIndex,
-    log_names,
-    manifest_name,
-    parse_step,
-    result_names,
-    run_id,
-    run_names,
-    top_name,
-)
 from etude.runs.record import CONFIG_FILE, SUMMARY_FILE, is_run_file, remove_run_files
 from etude.runs.run_folder import RunFolder
 from etude.utils.files import MANIFEST, RECORD_FILE, display_path, file_digest, read_json, replace, sync
@@ -40,7 +29,7 @@ LONGEST_RETRY_SECONDS = 60.0
 OUTAGE_SECONDS = 30.0  # at the end, how long a store that fails is tried
 
 
-class MirrorAheadError(MirrorError):
+class MirrorAheadError(mirror.MirrorError):
     """Another machine took the run further than it is here."""
 
 
@@ -53,7 +42,7 @@ class Sender:
         self._sent: set[int] = set()
         self.step: int | None = None  # of the last whole checkpoint that the mirror is known to have
 
-    def send(self, index: MirrorIndex, check: Callable[[], None]) -> None:
+    def send(self, index: mirror.MirrorIndex, check: Callable[[], None]) -> None:
         """Bring the mirror up to date with the run folder. `check` is called between files, and may raise."""
         self._take_over(index)
         with scratch_folder(self._folder) as scratch:
@@ -78,31 +67,31 @@ class Sender:
                         index.save()
 
             def checksums_under(*tops: str) -> dict[str, str]:
-                return {n: file_digest(files[n]) for top in tops for n in files if top_name(n) == top}
+                return {n: file_digest(files[n]) for top in tops for n in files if mirror.top_name(n) == top}
 
             # The logs reach at least as far as any checkpoint, and the best comes before those that name it.
-            send(checksums_under(*SETTINGS, *log_names(snapshot.record())))
+            send(checksums_under(*mirror.SETTINGS, *mirror.log_names(snapshot.record())))
             for step in steps:
                 with suppress(DamagedCheckpoint):  # it must not take a sound one's place
                     self._send_checkpoint(index, snapshot.checkpoints.at(step), step, send)
-            send(checksums_under(*result_names(snapshot.record()), SUMMARY_FILE))
+            send(checksums_under(*mirror.result_names(snapshot.record()), SUMMARY_FILE))
             if snapshot.finished != index.finished:
                 index.finished = snapshot.finished
                 index.save()
         has_newest = bool(steps) and self._is_sound(index, steps[-1])
-        unwanted = (name for name in index.own if name not in files and parse_step(name) not in steps)
-        index.delete([name for name in unwanted if has_newest or parse_step(name) is None])
+        unwanted = (name for name in index.own if name not in files and mirror.parse_step(name) not in steps)
+        index.delete([name for name in unwanted if has_newest or mirror.parse_step(name) is None])
         self._update_step(index)
 
-    def _take_over(self, index: MirrorIndex) -> None:
+    def _take_over(self, index: mirror.MirrorIndex) -> None:
         """Become the mirror's writer, unless it holds another run or more of this one."""
         record = self._folder.record()
         if index.run is None:
-            index.refuse_foreign(run_names(record))
-        elif index.run != run_id(record):
-            raise MirrorError(index.url, "holds another run. Choose another location.")
+            index.refuse_foreign(mirror.run_names(record))
+        elif index.run != mirror.run_id(record):
+            raise mirror.MirrorError(index.url, "holds another run. Choose another location.")
         elif self._began and index.writer != self._writer:
-            raise MirrorError(index.url, "has been taken over by another command for this run.")
+            raise mirror.MirrorError(index.url, "has been taken over by another command for this run.")
         self._update_step(index)
         newest_here = max(self._folder.checkpoints.steps(), default=-1)
         if self.step is not None and self.step not in self._sent and self.step > newest_here:
@@ -110,7 +99,7 @@ class Sender:
                 index.url, f"is ahead of this machine, at step {self.step:,}, and stays as it is."
             )
         if index.writer != self._writer:
-            index.run, index.writer = run_id(record), self._writer
+            index.run, index.writer = mirror.run_id(record), self._writer
             index.save()
         self._began = True
 
@@ -124,9 +113,9 @@ class Sender:
                 for step in steps:
                     source, target = folder.checkpoints.at(step), snapshot.checkpoints.at(step)
                     _copy(source.path, target.path, link=True, before_ns=sys.maxsize)
-                for name in (*SETTINGS, *log_names(folder.record()), *summary):
+                for name in (*mirror.SETTINGS, *mirror.log_names(folder.record()), *summary):
                     _copy(folder.path / name, snapshot.path / name, link=False)
-                for name in result_names(folder.record()) if snapshot.finished else ():
+                for name in mirror.result_names(folder.record()) if snapshot.finished else ():
                     finished = folder.summary_file.stat().st_mtime_ns  # an objective may export any names
                     _copy(folder.path / name, snapshot.path / name, link=True, before_ns=finished)
                 if set(steps) <= set(folder.checkpoints.steps()):
@@ -137,19 +126,19 @@ class Sender:
             shutil.rmtree(snapshot.path)
             snapshot.path.mkdir()
 
-    def _delete_later_checkpoints(self, index: MirrorIndex, newest: int) -> None:
+    def _delete_later_checkpoints(self, index: mirror.MirrorIndex, newest: int) -> None:
         """Delete those that the run has gone back from, and that the logs about to be sent do not reach."""
         if any(self._is_sound(index, step) for step in index.steps() if step <= newest):
             index.delete([name for step in index.steps() if step > newest for name in index.names_in(step)])
 
     def _send_checkpoint(
         self,
-        index: MirrorIndex,
+        index: mirror.MirrorIndex,
         checkpoint: Checkpoint,
         step: int,
         send: Callable[[Mapping[str, str]], None],
     ) -> None:
-        manifest, path = manifest_name(step), checkpoint.path / MANIFEST
+        manifest, path = mirror.manifest_name(step), checkpoint.path / MANIFEST
         if self._is_sound(index, step):
             others = any(self._is_sound(index, other) for other in index.steps() if other != step)
             if not others or not path.is_file() or index.has(manifest, file_digest(path)):
@@ -162,17 +151,17 @@ class Sender:
         send(checksums | {manifest: file_digest(path)})
         self._update_step(index)
 
-    def _is_sound(self, index: MirrorIndex, step: int) -> bool:
+    def _is_sound(self, index: mirror.MirrorIndex, step: int) -> bool:
         return index.is_whole(step) and self._damaged.isdisjoint(index.names_in(step))
 
-    def _update_step(self, index: MirrorIndex) -> None:
+    def _update_step(self, index: mirror.MirrorIndex) -> None:
         self.step = max((step for step in index.steps() if self._is_sound(index, step)), default=None)
 
 
 class Receiver:
     """Fetches a run from its mirror, and notes which objects turn out to be `damaged`."""
 
-    def __init__(self, index: MirrorIndex) -> None:
+    def __init__(self, index: mirror.MirrorIndex) -> None:
         self._index = index
         self.damaged: set[str] = set()
 
@@ -187,12 +176,12 @@ class Receiver:
         """Fetch the run, and return its step; or None if the mirror has nothing sound from `after` on."""
         index = self._index
         with scratch_folder(folder) as scratch:
-            self._require(self._names_under(*SETTINGS), scratch)
+            self._require(self._names_under(*mirror.SETTINGS), scratch)
             arrived = RunFolder(scratch)
             arrived.tokenizer.mkdir(exist_ok=True)  # that of a speech model is empty
-            record, own = arrived.record(), run_names(folder.record()) if folder.exists else []
-            logs, results = log_names(record), [*result_names(record), SUMMARY_FILE]
-            for name in run_names(record):
+            record, own = arrived.record(), mirror.run_names(folder.record()) if folder.exists else []
+            logs, results = mirror.log_names(record), [*mirror.result_names(record), SUMMARY_FILE]
+            for name in mirror.run_names(record):
                 if name not in own and (folder.path / name).exists():
                     raise InputError(
                         f"{display_path(folder.path / name)} is in the way, and Etude did not write it. "
@@ -212,7 +201,7 @@ class Receiver:
             checkpoints = [f"checkpoints/step-{step}" for step in steps]
             for path in scratch.rglob("*"):
                 sync(path)
-            for name in (*SETTINGS, *logs, *checkpoints, *(results if finished else ())):
+            for name in (*mirror.SETTINGS, *logs, *checkpoints, *(results if finished else ())):
                 if (scratch / name).exists():
                     (folder.path / name).parent.mkdir(exist_ok=True)
                     if (scratch / name).is_dir():
@@ -233,12 +222,12 @@ class Receiver:
     def _names_under(self, *tops: str) -> list[str]:
         """Return the names under these top-level ones, except any that are claimed but not yet written."""
         own, there = self._index.own, self._index.sizes
-        return [name for name in own if top_name(name) in tops and (own[name] or name in there)]
+        return [name for name in own if mirror.top_name(name) in tops and (own[name] or name in there)]
 
     def _require(self, names: list[str], scratch: Path) -> None:
         for name in names:
             if not self._fetch(name, scratch):
-                raise MirrorError(self._index.url, f"has a damaged {name}. Choose another location.")
+                raise mirror.MirrorError(self._index.url, f"has a damaged {name}. Choose another location.")
 
     def _fetch(self, name: str, scratch: Path) -> bool:
         """Return whether an object came intact. One with no checksum was being replaced: it is old or new."""
@@ -317,7 +306,7 @@ class Uploader:
                     delay = min(2 * delay, LONGEST_RETRY_SECONDS)
                 else:
                     give_up = give_up or time.monotonic() + OUTAGE_SECONDS
-                    if isinstance(failure, MirrorError) or time.monotonic() >= give_up:
+                    if isinstance(failure, mirror.MirrorError) or time.monotonic() >= give_up:
                         return
                     time.sleep(RETRY_SECONDS)
 
@@ -332,11 +321,11 @@ class Uploader:
         try:
             self._raise_if_stopped()
             self._remote = self._remote or RemoteFS(self._url)
-            self._sender.send(MirrorIndex(self._remote), self._raise_if_stopped)
+            self._sender.send(mirror.MirrorIndex(self._remote), self._raise_if_stopped)
         except (EtudeError, OSError) as error:
             self._raise_if_stopped()
             self._remote = None  # its connection may be dead
-            if isinstance(error, MirrorError) and self._failure != str(error):
+            if isinstance(error, mirror.MirrorError) and self._failure != str(error):
                 logger.warning(str(error))
             elif not self._failure:
                 logger.warning(f"the mirror is falling behind, and will be tried again: {error}")

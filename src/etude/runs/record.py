@@ -141,7 +141,7 @@ class MetricsFiles(MetricLogger):
     def start(self, step: int, steps: int) -> None:
         """Drop what a killed process logged after its last checkpoint."""
         self._metrics.touch()
-        for path in self._existing:
+        for path in filter(Path.exists, (self._metrics, self._details)):
             with path.open("ab+") as file:
                 if file.tell():
                     with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
@@ -155,13 +155,9 @@ class MetricsFiles(MetricLogger):
         _append(self._details, step, details)
 
     def flush(self) -> None:
-        for path in self._existing:
+        for path in filter(Path.exists, (self._metrics, self._details)):
             with path.open("ab") as file:
                 os.fsync(file.fileno())
-
-    @property
-    def _existing(self) -> list[Path]:
-        return [path for path in (self._metrics, self._details) if path.exists()]
 
 
 class History:

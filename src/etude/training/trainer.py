@@ -99,13 +99,10 @@ class Trainer:
         self.checkpoints = CheckpointManager(
             state, folder, self.schedule, self.spikes, stopwatch, self.recorder.flush, bool(checkpoint)
         )
-        sizer = MicroBatchSizer(
-            objective, config, context, splits.tokens_per_example, folder.micro_batch_size_file
-        )
+        sizer = MicroBatchSizer(objective, config, context, splits.tokens_per_example, folder.micro_batch_size_file)
         feed = skip_examples(splits.train, progress.skips)
-        self.train_step = TrainStep(
-            model, state, feed, length, sizer, stopwatch, self.checkpoints.wait_until_read
-        )
+        before_update = self.checkpoints.wait_until_read
+        self.train_step = TrainStep(model, state, feed, length, sizer, stopwatch, before_update)
         self.evaluator = Evaluator(model, state, splits, sizer, self.train_step.discard_partial_step)
         self.callbacks = CallbackRunner(self._user_callbacks, state, length.steps, folder.path)
 

@@ -31,7 +31,7 @@ from etude.errors import ConfigError, InputError
 from etude.inference.model import Model
 from etude.objectives.base import Objective
 from etude.reporting.html.run_page import ReportFile
-from etude.reporting.model_card import ModelCard
+from etude.reporting.model_card import write_run_card
 from etude.reporting.tensorboard import Pictures, TensorBoard
 from etude.reporting.trackers import build_trackers, check_trackers
 from etude.reporting.verdict import judge_finished_run
@@ -220,7 +220,7 @@ def _train_once(recipe: Recipe, options: TrainOptions) -> RunResult:
         for each in reversed(loggers):
             stack.callback(each.close)
         changes = ChangeDetector(job.inputs.corpus.files_in_use(job.config.data))
-        export = partial(_export, folder, ModelCard(folder, job.objective)) if options.publish else None
+        export = partial(_export, folder) if options.publish else None
         return _fit(job, folder, context, options, [*loggers, options.display], changes.check, export)
 
 
@@ -334,11 +334,11 @@ def _build_loggers(objective: Objective[Any, Any], folder: RunFolder, publish: b
     ]
 
 
-def _export(folder: RunFolder, card: ModelCard, objective: Objective[Any, Any], summary: Summary) -> None:
+def _export(folder: RunFolder, objective: Objective[Any, Any], summary: Summary) -> None:
     for name in list_exports(objective):
         with atomic_folder(folder.path / name) as path:
             write_export(objective, name, path)
-            card.write(name, path, summary)
+            write_run_card(path, folder, name, objective, summary)
 
 
 def _describe_run(objective: Objective[Any, Any], folder: RunFolder, context: DistributedContext) -> str:

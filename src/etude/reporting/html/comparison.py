@@ -10,19 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from etude.config.settings import FREE_KEYS
-from etude.reporting.html.plots import (
-    COLOURS,
-    MOST_CALLBACK_CURVES,
-    NOISY,
-    Axis,
-    Chart,
-    Line,
-    Plot,
-    dots_style,
-    draw_views,
-    find_metric_names,
-    plot,
-)
+from etude.reporting.html import plots
 from etude.reporting.html.results import Score, is_leading, is_score, read_scores, score_order
 from etude.reporting.html.run_page import PagePaths, render
 from etude.reporting.redaction import hide_home
@@ -115,7 +103,7 @@ class ComparedRun:
     @property
     def style(self) -> str:
         """The CSS class of its colour. Beyond the colours that can be told apart, it is grey."""
-        return f"c{self.number - 1}" if self.number <= COLOURS else "grey"
+        return f"c{self.number - 1}" if self.number <= plots.COLOURS else "grey"
 
 
 class Bar(NamedTuple):
@@ -161,7 +149,7 @@ def comparison_page(runs: Sequence[StoredRun], left_out: Sequence[str] = ()) -> 
     rankings = {key: _rankings(compared, key) for key in sorted(dict.fromkeys(shown), key=score_order)}
     leading = _leading(rankings)
     lead = max(leading, key=lambda key: len(rankings[key][0].bars), default=None)
-    if lead and len(compared) > COLOURS:  # the best come first, and so get the colours
+    if lead and len(compared) > plots.COLOURS:  # the best come first, and so get the colours
         ranked = (bar.entry for ranking in rankings[lead] for bar in ranking.bars)
         compared = list(dict.fromkeys([*ranked, *compared]))
     settings = _differences({own: _settings(own.run, names) for own in compared})
@@ -244,7 +232,7 @@ def _rankings(compared: Sequence[ComparedRun], key: str) -> list[Ranking]:
         scores = [own.scores[key] for own in group]
         ends = [(score.value, *(score.interval or ())) for score in scores]
         sound = [own for own, entry in zip(ends, group, strict=True) if not entry.diverged] or ends
-        axis = Axis(min(map(min, sound)), max(map(max, sound)), margin=0.06)
+        axis = plots.Axis(min(map(min, sound)), max(map(max, sound)), margin=0.06)
         places = [
             tuple(round(axis.place(end) / 10, 2) for end in own) if all(map(axis.holds, own)) else ()
             for own in ends
@@ -296,7 +284,7 @@ def _hint(entry: ComparedRun, differences: Sequence[Difference]) -> str:
     return " ".join(hint for hint in shares if hint in rare[:_MOST_HINTS])
 
 
-def _curves(compared: Sequence[ComparedRun]) -> tuple[list[Chart], list[Chart]]:
+def _curves(compared: Sequence[ComparedRun]) -> tuple[list[plots.Chart], list[plots.Chart]]:
     """Return the charts of the two losses, and those of every other metric that two runs or more have."""
     validated = {
         name
@@ -304,37 +292,37 @@ def _curves(compared: Sequence[ComparedRun]) -> tuple[list[Chart], list[Chart]]:
         for name in own.run.metric_names("valid")
         if own.run[f"valid/{name}"].values.any()
     }
-    metrics = Counter(name for own in compared for name in find_metric_names(own.run) if name != "loss")
+    metrics = Counter(name for own in compared for name in plots.find_metric_names(own.run) if name != "loss")
     logged = Counter(
-        name for own in compared for name in own.run.metric_names("callbacks")[:MOST_CALLBACK_CURVES]
+        name for own in compared for name in own.run.metric_names("callbacks")[: plots.MOST_CALLBACK_CURVES]
     )
     keys = [
         f"{'valid' if name in validated else 'train'}/{name}" for name, runs in metrics.items() if runs > 1
     ]
     others = {_title(key): key for key in keys} | _COMMON_CURVES
     others |= {to_title(name): f"callbacks/{name}" for name, runs in logged.items() if runs > 1}
-    losses = [Chart(_title(key), _views(compared, key)) for key in ("valid/loss", "train/loss")]
+    losses = [plots.Chart(_title(key), _views(compared, key)) for key in ("valid/loss", "train/loss")]
     overlays = {title: _overlay(compared, key) for title, key in others.items()}
-    charts = [Chart(title, {"": drawn}) for title, drawn in overlays.items() if drawn]
+    charts = [plots.Chart(title, {"": drawn}) for title, drawn in overlays.items() if drawn]
     return [chart for chart in losses if chart.views], charts
 
 
-def _views(compared: Sequence[ComparedRun], key: str) -> dict[str, Plot]:
+def _views(compared: Sequence[ComparedRun], key: str) -> dict[str, plots.Plot]:
     middle = (min(own.run.branch_step for own in compared) + min(own.run.step for own in compared)) / 2
-    views = draw_views(lambda after, log: _overlay(compared, key, after, log), middle)
+    views = plots.draw_views(lambda after, log: _overlay(compared, key, after, log), middle)
     others = {f"by {unit}": _overlay(compared, key, unit=unit) for unit in ("tokens", "seconds")}
     return views | {name: view for name, view in others.items() if view}
 
 
 def _overlay(
     compared: Sequence[ComparedRun], key: str, after: float = -1, log: bool | None = None, unit: str = "step"
-) -> Plot | None:
-    lines, parts = dict[ComparedRun, Line](), max(40, min(150, _POINTS // len(compared)))
+) -> plots.Plot | None:
+    lines, parts = dict[ComparedRun, plots.Line](), max(40, min(150, _POINTS // len(compared)))
     for own in sorted(compared, key=lambda own: own.style != "grey"):  # so that colours are on top
         held_out = key.startswith("valid/")
         whole = own.run.validation_curve(key.removeprefix("valid/")) if held_out else own.run[key]
         series = whole.between(after)
-        smooth = not held_out and key != "train/lr" and len(series) > NOISY
+        smooth = not held_out and key != "train/lr" and len(series) > plots.NOISY
         points = series.trend(min(parts, len(series) // 2)) if smooth else series.outline(parts // 2)
         if unit != "step":
             totals = _totals(own.run, unit)
@@ -342,17 +330,17 @@ def _overlay(
                 continue
             places = np.interp([x for x, _ in points], totals.steps, totals.values).round(2).tolist()
             points = [(x, y) for x, (_, y) in zip(places, points, strict=True)]
-        dots = dots_style(series) if held_out and len(compared) <= COLOURS else ""
-        lines[own] = Line(own.name, points, f"{own.style} run run-{own.number}{dots}")
+        dots = plots.dots_style(series) if held_out and len(compared) <= plots.COLOURS else ""
+        lines[own] = plots.Line(own.name, points, f"{own.style} run run-{own.number}{dots}")
     runs = [own.run for own in compared]
     first, last = min(run.branch_step for run in runs), max(run.step for run in runs)
     span = (max(after, first), last) if unit == "step" else ()
     steady = key in ("train/lr", _SPEED)  # which no divergence changes
     drawn = list(lines.values()) if steady else _clip_diverged(lines)
-    return plot(drawn, (), unit, span, log, from_zero=steady)
+    return plots.plot(drawn, (), unit, span, log, from_zero=steady)
 
 
-def _clip_diverged(lines: Mapping[ComparedRun, Line]) -> list[Line]:
+def _clip_diverged(lines: Mapping[ComparedRun, plots.Line]) -> list[plots.Line]:
     """Break off the line of a run that diverged, where it is far above all the others."""
     sound = (abs(y) for own, line in lines.items() if not own.diverged for _, y in line.points)
     top = _REACH * max(filter(math.isfinite, sound), default=0) or math.inf
