@@ -129,9 +129,8 @@ class BranchParent:
 
     def starting_progress(self, config: Config, data: dict[str, Any]) -> Progress:
         """Return the branch's counters. New data, or a new `data.seq_len`, is read from the beginning."""
-        progress = self.progress.without_best()
-        progress = replace(progress, phase_start=0, branched_at=progress.step, skipped_in_a_row=0)
-        progress = replace(progress, usual_loss=None, high_in_a_row=0, rollbacks=0)
+        progress = replace(self.progress.without_best(), phase_start=0, branched_at=self.progress.step)
+        progress = replace(progress, skipped_in_a_row=0, usual_loss=None, high_in_a_row=0, rollbacks=0)
         same_data = data["data.train"] == self.run.record().data.get("data.train")
         if same_data and config.data.seq_len == self.config.data.seq_len:
             return progress

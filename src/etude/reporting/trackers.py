@@ -41,7 +41,7 @@ WAIT_SECONDS = 60.0  # at the end, for what has yet to be sent
 DEFAULT_PROJECT = "etude"
 _QUOTED_CHARACTERS = 300
 _LOCAL_PATH = re.compile(r"(?:^|(?<=[\s=,(\['\"]))(?:file://|~)?/[^\s,)\]}'\"]+")
-# The charts' axis. W&B's own step can never go back, as ours does in a rollback.
+# The axis of W&B's charts. Its own step can never go back, as ours does in a rollback.
 _WANDB_STEP = "train/step"
 # Left alone, W&B would describe the machine: its name, hardware and load, the installed packages, the working
 # directory, the Git remote, the container, SLURM's variables and the script.
@@ -56,7 +56,7 @@ _NOTHING_OF_THE_MACHINE = {
     "docker": "",
     "program": "etude",
 }
-_ID_TAG, _STEP_TAG = "etude.id", "etude.step"  # tags
+_ID_TAG, _STEP_TAG = "etude.id", "etude.step"  # in MLflow
 _MLFLOW_STATUSES = {"finished": "FINISHED", "paused": "KILLED", "failed": "FAILED", "crashed": "FAILED"}
 _ROWS_IN_A_BATCH = 20
 _MODULES_USING_RANDOM = ("mlflow.", "urllib3.util.retry")

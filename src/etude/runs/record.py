@@ -20,24 +20,12 @@ from etude.config.recipes import read_config
 from etude.config.schema import Config
 from etude.config.settings import build_config, upgrade_settings, validate_stored
 from etude.errors import InputError
-from etude.utils.files import (
-    MODEL_CARD,
-    PICTURE_NAME,
-    PICTURES,
-    RECORD_FILE,
-    REPORT,
-    display_path,
-    is_sealed,
-    read_json,
-    read_json_lines,
-    remove_own,
-    set_aside,
-    to_json_safe,
-)
+from etude.utils import files
 from etude.utils.metrics import MetricLogger
 from etude.utils.summary import Summary
 
-FORMAT = 2
+FORMAT = 2  # of the record
+HISTORY_FORMAT = 1  # in each `started`, for the lines up to the next
 CONFIG_FILE, SUMMARY_FILE, LOCK_FILE = "config.yaml", "summary.json", ".etude-lock"
 METRICS_FILE, DETAILS_FILE = "metrics.jsonl", "details.jsonl"
 
@@ -59,9 +47,8 @@ _FILES_BY_FOLDER = {
     "checkpoints": rf"step-\d+/({_CHECKPOINT_FILES})",
     "tokenizer": _TOKENIZER_FILES,
     "tensorboard": r"events\.out\.tfevents\.[^/]+",
-    PICTURES: PICTURE_NAME,
+    files.PICTURES: files.PICTURE_NAME,
 }
-HISTORY_FORMAT = 1  # of the history: in each `started`, for the lines up to the next
 
 
 @dataclass(frozen=True)
@@ -81,10 +68,12 @@ class RunRecord:
 
 def read_record(path: Path) -> RunRecord:
     """Read a run folder's record, with its keys as they are called now."""
-    values = read_json(path / RECORD_FILE)
+    values = files.read_json(path / files.RECORD_FILE)
     if isinstance(values.get("format"), int) and values["format"] > FORMAT:
-        raise InputError(f"{display_path(path)} was written by a later Etude. Upgrade to open it.")
-    record: RunRecord = validate_stored(RunRecord, values, display_path(path / RECORD_FILE), InputError)
+        raise InputError(f"{files.display_path(path)} was written by a later Etude. Upgrade to open it.")
+    record: RunRecord = validate_stored(
+        RunRecord, values, files.display_path(path / files.RECORD_FILE), InputError
+    )
     typed, settings = (upgrade_settings(each, fill=False) for each in (record.typed, record.settings))
     return replace(record, typed=typed, settings=settings)
 
@@ -100,9 +89,9 @@ def read_summary(path: Path) -> Summary | None:
     file = path / SUMMARY_FILE
     if not file.is_file():
         return None
-    values = read_json(file)
+    values = files.read_json(file)
     metrics = {key: value for key, value in values.items() if "/" in key and value is not None}
-    return validate_stored(Summary, values | {"metrics": metrics}, display_path(file), InputError)
+    return validate_stored(Summary, values | {"metrics": metrics}, files.display_path(file), InputError)
 
 
 def is_locked(path: Path) -> bool:
@@ -118,8 +107,8 @@ def is_locked(path: Path) -> bool:
 
 def is_run_file(folder: Path, name: str) -> bool:
     """Return whether Etude wrote the file `name` in `folder`, a checkpoint or a folder at a run's top."""
-    if name == MODEL_CARD:
-        return is_sealed(folder / name)
+    if name == files.MODEL_CARD:
+        return files.is_sealed(folder / name)
     is_checkpoint = re.fullmatch(r"step-\d+", folder.name)
     pattern = _CHECKPOINT_FILES if is_checkpoint else _FILES_BY_FOLDER.get(folder.name, _MODEL_FILES)
     return bool(re.fullmatch(pattern, name))
@@ -127,9 +116,9 @@ def is_run_file(folder: Path, name: str) -> bool:
 
 def remove_run_files(path: Path) -> None:
     """Delete one of a run's files or folders, except for what the user has put inside."""
-    if path.name == REPORT and path.exists() and not is_sealed(path):
-        set_aside(path)
-    remove_own(path, partial(is_run_file, path))
+    if path.name == files.REPORT and path.exists() and not files.is_sealed(path):
+        files.set_aside(path)
+    files.remove_own(path, partial(is_run_file, path))
 
 
 class MetricsFiles(MetricLogger):
@@ -174,7 +163,7 @@ class History:
 
     def events(self) -> list[dict[str, Any]]:
         """Return the events so far, the oldest first."""
-        return [row for row in read_json_lines(self._path) if isinstance(row.get("event"), str)]
+        return [row for row in files.read_json_lines(self._path) if isinstance(row.get("event"), str)]
 
     def add(self, event: str, **values: Any) -> None:
         """Append an event, with the present time."""
@@ -189,7 +178,9 @@ class History:
         """Add the last line that a killed process could not write. Its metrics show how far it came."""
         last = next((row for row in reversed(self.events()) if row["event"] != "warning"), None)
         if last and last["event"] == "started" and metrics.is_file():
-            logged = [row["step"] for row in read_json_lines(metrics) if isinstance(row.get("step"), int)]
+            logged = [
+                row["step"] for row in files.read_json_lines(metrics) if isinstance(row.get("step"), int)
+            ]
             step, seen = max([*logged, last.get("step", 0)]), metrics.stat().st_mtime
             self.add("killed", step=step, time=round(max(seen, last.get("time", 0)), 3))
 
@@ -200,7 +191,7 @@ class History:
 
 def _append(path: Path, step: int, values: Mapping[str, Any]) -> None:
     with path.open("a", encoding="utf-8", newline="") as file:
-        file.write(json.dumps({"step": step, **to_json_safe(values)}) + "\n")
+        file.write(json.dumps({"step": step, **files.to_json_safe(values)}) + "\n")
 
 
 def _find_end(text: mmap.mmap, step: int) -> int:

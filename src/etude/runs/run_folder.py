@@ -26,24 +26,7 @@ from etude.runs.record import (
     read_summary,
     remove_run_files,
 )
-from etude.utils.files import (
-    HISTORY_FILE,
-    MANIFEST,
-    MEMORY_FILE,
-    PREDICTIONS,
-    RECORD_FILE,
-    REPORT,
-    SPLIT_FILE,
-    atomic_file,
-    atomic_folder,
-    display_path,
-    is_run_folder,
-    remove_partial_files,
-    to_json_safe,
-    write_files,
-    write_json,
-    write_text,
-)
+from etude.utils import files
 from etude.utils.summary import Summary
 
 _LOCK_SECONDS = 1.0  # the lock of a process killed just now takes a moment to go
@@ -57,23 +40,23 @@ class RunFolder:
         self.config_file = path / CONFIG_FILE
         self.metrics_file = path / METRICS_FILE
         self.details_file = path / DETAILS_FILE
-        self.history_file = path / HISTORY_FILE
-        self.report_file = path / REPORT
+        self.history_file = path / files.HISTORY_FILE
+        self.report_file = path / files.REPORT
         self.summary_file = path / SUMMARY_FILE
-        self.predictions_file = path / PREDICTIONS
-        self.micro_batch_size_file = path / MEMORY_FILE
-        self.split_file = path / SPLIT_FILE
+        self.predictions_file = path / files.PREDICTIONS
+        self.micro_batch_size_file = path / files.MEMORY_FILE
+        self.split_file = path / files.SPLIT_FILE
         self.tensorboard = path / "tensorboard"
         self.tokenizer = path / "tokenizer"
         self.model = path / "model"
         self.checkpoints = Checkpoints(path / "checkpoints")
 
     def __str__(self) -> str:
-        return display_path(self.path)
+        return files.display_path(self.path)
 
     @property
     def exists(self) -> bool:
-        return is_run_folder(self.path)
+        return files.is_run_folder(self.path)
 
     @property
     def begun(self) -> bool:
@@ -87,7 +70,7 @@ class RunFolder:
     def config(self) -> Config:
         """Read the run's config, with the data where it is now if it has moved together with the run."""
         config, run = read_run_config(self.path), self.path.absolute()
-        moved = find_moved_data(config, run.parents[1] if (run / MANIFEST).exists() else run)
+        moved = find_moved_data(config, run.parents[1] if (run / files.MANIFEST).exists() else run)
         return with_settings(config, moved) if moved else config
 
     def summary(self) -> Summary | None:
@@ -104,38 +87,41 @@ class RunFolder:
         values = asdict(summary)
         metrics = values.pop("metrics")
         more = {name: values.pop(name) for name in ("verdict", "spreads", "details")}
-        write_json(self.summary_file, to_json_safe(values | metrics | {k: v for k, v in more.items() if v}))
+        files.write_json(
+            self.summary_file, files.to_json_safe(values | metrics | {k: v for k, v in more.items() if v})
+        )
 
     def write_config(self, config: Config) -> None:
         """Write `config.yaml`."""
         # A stored pause would stop every later run of this file at the same place.
         train = config.train.model_copy(update={"stop_at": None, "max_minutes": None})
-        write_text(self.config_file, config_yaml(config.model_copy(update={"train": train})))
+        files.write_text(self.config_file, config_yaml(config.model_copy(update={"train": train})))
 
     def create(self, record: RunRecord, config: Config, tokenizer: Tokenizer, split: Path) -> None:
         """Start a run here, in place of any earlier one. Files that Etude did not write stay."""
         self.refuse_foreign_files(record.exports)
         for path in self._current_paths():
             remove_run_files(path)
-        write_json(self.path / RECORD_FILE, asdict(record))
+        files.write_json(self.path / files.RECORD_FILE, asdict(record))
         self.write_config(config)
-        with atomic_file(self.split_file) as scratch:
+        with files.atomic_file(self.split_file) as scratch:
             shutil.copyfile(split, scratch)
-        with atomic_folder(self.tokenizer) as folder:
-            write_files(folder, tokenizer.files())
+        with files.atomic_folder(self.tokenizer) as folder:
+            files.write_files(folder, tokenizer.files())
 
     def refuse_foreign_files(self, exports: list[str]) -> None:
         """Raise if a run with these exports would replace something that Etude did not write."""
         ours = self._current_paths()
         for path in self._own_paths(exports):
             if path.exists() and path not in ours and path != self.report_file:  # that one moves aside
-                raise InputError(
-                    f"{display_path(path)} is in the way, and Etude did not write it. Choose another out."
-                )
+                name = files.display_path(path)
+                raise InputError(f"{name} is in the way, and Etude did not write it. Choose another out.")
 
     def own_files(self) -> dict[str, str]:
         """Return the text of the config and the record, with which a copied checkpoint can be branched."""
-        return {name: (self.path / name).read_text(encoding="utf-8") for name in (CONFIG_FILE, RECORD_FILE)}
+        return {
+            name: (self.path / name).read_text(encoding="utf-8") for name in (CONFIG_FILE, files.RECORD_FILE)
+        }
 
     def would_replace(self, path: Path) -> bool:
         """Return whether starting a run here deletes `path`, or the model that it stands for."""
@@ -145,8 +131,8 @@ class RunFolder:
     def reopen(self, step: int) -> None:
         """Clear away all that came after the checkpoint at `step`."""
         self.summary_file.unlink(missing_ok=True)
-        remove_partial_files(self.path)
-        remove_partial_files(self.checkpoints.folder)
+        files.remove_partial_files(self.path)
+        files.remove_partial_files(self.checkpoints.folder)
         for later in self.checkpoints.steps():
             if later > step:
                 remove_run_files(self.checkpoints.at(later).path)
@@ -195,4 +181,4 @@ class RunFolder:
 
 def is_export(name: str) -> bool:
     """Return whether Etude could have made this entry of a record, which may come from anywhere."""
-    return name.isidentifier() or name == PREDICTIONS
+    return name.isidentifier() or name == files.PREDICTIONS

@@ -97,7 +97,7 @@ class CallbackRunner:
         self._progress, self._context = state.progress, state.context
         names = [type(callback).__name__ for callback in callbacks]
         for index, (name, callback) in enumerate(zip(names, callbacks, strict=True)):
-            key = name + "'" * names[:index].count(name)
+            key = name + "'" * names[:index].count(name)  # a prime for each earlier one of its class
             callback._state = state.progress.callbacks.setdefault(key, {})
 
     def call(self, method: str, metrics: Mapping[str, float]) -> None:
@@ -114,8 +114,8 @@ class CallbackRunner:
 
     def take_requests(self) -> tuple[dict[str, float], bool]:
         """Return what the callbacks logged during this step, and whether one asked for a checkpoint."""
-        run = self._run
-        requests, run._logged, run._saves = (run._logged, run._saves), {}, False
+        requests = self._run._logged, self._run._saves
+        self._run._logged, self._run._saves = {}, False
         return requests
 
 

@@ -169,7 +169,7 @@ def replace(source: Path, target: Path) -> None:
 
 
 def _retry_while_in_use(change: Callable[..., object], *paths: Path) -> None:
-    """Windows neither moves nor deletes what another program is reading, as a virus scanner reads all."""
+    """Retry a move or a deletion, which Windows refuses while a program such as a virus scanner reads."""
     for pause in (*_RETRY_SECONDS, None):
         try:
             change(*paths)

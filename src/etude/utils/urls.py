@@ -100,7 +100,7 @@ def _find_login(protocol: str, rest: str) -> str:
 
 
 def _query_start(protocol: str) -> re.Pattern[str]:
-    """Elsewhere than on the web, a question mark may be part of a glob."""
+    """Return what begins a query. Elsewhere than on the web, a question mark may be part of a glob."""
     return re.compile(r"\?" if protocol in _WEB else r"\?(?=[\w.-]+=)")
 
 

@@ -38,18 +38,7 @@ from etude.reporting.stored_run import Event, MetricsLog, StoredRun, time_shares
 from etude.reporting.verdict import build_verdict, diagnose
 from etude.reporting.wording import EARLY_ENDS, SPLIT_TITLES, format_score, format_setting, to_title
 from etude.runs.record import METRICS_FILE, read_record
-from etude.utils.files import (
-    REPORT,
-    atomic_file,
-    display_path,
-    expand_user,
-    is_sealed,
-    map_leaves,
-    read_json,
-    seal,
-    set_aside,
-    value_digest,
-)
+from etude.utils import files
 from etude.utils.formatting import escape_controls, format_count, shell_quote
 from etude.utils.logging import logger
 from etude.utils.metrics import MetricLogger
@@ -114,9 +103,9 @@ class PagePaths:
 
     def __init__(self, runs: Sequence[StoredRun]) -> None:
         self._shortener = PathShortener()
-        known = [Path.cwd(), expand_user("~"), *(run.path.absolute() for run in runs)]
+        known = [Path.cwd(), files.expand_user("~"), *(run.path.absolute() for run in runs)]
         values: list[Any] = []
-        map_leaves(values.append, [[run.settings, run.record.settings] for run in runs])
+        files.map_leaves(values.append, [[run.settings, run.record.settings] for run in runs])
         texts = {value for value in values if isinstance(value, str)}
         known += [Path(text) for text in texts if PurePath(text).is_absolute()]
         # A name with a space cannot be told from a sentence, so the runs' own folders are matched whole.
@@ -131,7 +120,9 @@ class PagePaths:
     def settings(self, run: StoredRun) -> Settings:
         """Return a run's settings with their paths shortened, even in the middle of a user's option."""
         settings = self._shortener.shorten_settings(run.settings)
-        return map_leaves(lambda value: self.shorten(value) if isinstance(value, str) else value, settings)
+        return files.map_leaves(
+            lambda value: self.shorten(value) if isinstance(value, str) else value, settings
+        )
 
     def findings(self, findings: Iterable[Finding]) -> list[Finding]:
         """Return the findings with their paths shortened: the reason why a run failed may name a file."""
@@ -181,7 +172,7 @@ class ReportFile(MetricLogger):
             return
         try:
             page = run_page(StoredRun.from_log(self._path, self._log, summary, running))
-            self._context.run(write_page, self._path / REPORT, page)
+            self._context.run(write_page, self._path / files.REPORT, page)
         except Exception as error:
             if not self._warned:
                 self._context.run(logger.warning, _describe_failure(self._path, error))
@@ -191,31 +182,32 @@ class ReportFile(MetricLogger):
 def refresh_report(path: Path) -> None:
     """Rewrite a run's page after other work on it. A failure is a warning, so that the work stands."""
     try:
-        write_page(path / REPORT, run_page(StoredRun.read(path)))
+        write_page(path / files.REPORT, run_page(StoredRun.read(path)))
     except Exception as error:
         logger.warning(_describe_failure(path, error))
 
 
 def write_page(path: Path, page: str) -> None:
     """Write a page, and move aside a user's file of that name. A run and `etude report` may both do so."""
-    with atomic_file(path, writer=f".{os.getpid()}") as scratch:
-        scratch.write_bytes(seal(page).encode())
+    with files.atomic_file(path, writer=f".{os.getpid()}") as scratch:
+        scratch.write_bytes(files.seal(page).encode())
         if is_users_file(path):
-            set_aside(path)
+            files.set_aside(path)
             logger.warning(
-                f"{display_path(path)} was not as Etude wrote it, so .kept has been added to its name"
+                f"{files.display_path(path)} was not as Etude wrote it, so .kept has been added to its name"
             )
 
 
 def is_users_file(path: Path) -> bool:
     """Return whether anything would be lost by replacing the file."""
-    return path.exists() and not (is_sealed(path) or (path.is_file() and not path.stat().st_size))
+    return path.exists() and not (files.is_sealed(path) or (path.is_file() and not path.stat().st_size))
 
 
 def _describe_failure(path: Path, error: Exception) -> str:
     """Return the warning, with only the error's kind unless it is the system's: a message may quote data."""
     reason = error.strerror if isinstance(error, OSError) and error.strerror else type(error).__name__
-    return f"{display_path(path / REPORT)} could not be written ({reason}). `etude report` tries again."
+    page = files.display_path(path / files.REPORT)
+    return f"{page} could not be written ({reason}). `etude report` tries again."
 
 
 def run_page(run: StoredRun) -> str:
@@ -371,7 +363,7 @@ class _SearchResults:
 def run_digest(path: Path) -> str:
     """Return a run's identity. A search outlives a run that is overwritten, and is then not the new one's."""
     record, keys = asdict(read_record(path)), ("recipe", "typed", "data", "settings", "launchers")
-    return value_digest({key: record[key] for key in keys})[:16]
+    return files.value_digest({key: record[key] for key in keys})[:16]
 
 
 def _frontiers(run: StoredRun) -> list[Chart]:
@@ -379,7 +371,7 @@ def _frontiers(run: StoredRun) -> list[Chart]:
     charts = []
     for file in sorted((run.path / SEARCHES).glob("*/results.json")):
         with suppress(InputError):
-            results = validate_stored(_SearchResults, read_json(file), file.name)
+            results = validate_stored(_SearchResults, files.read_json(file), file.name)
             if results.run in (None, run_digest(run.path)):
                 charts.append(_frontier(results, file.parent.name))
     return [chart for chart in charts if chart]
