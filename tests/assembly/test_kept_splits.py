@@ -125,7 +125,7 @@ def labelled(name):
     return [{"text": text, "label": "xy"[n % 2]} for n, text in enumerate(short_documents(name))]
 
 
-@pytest.mark.parametrize(("first", "second"), [("gpt", "finetune"), ("classify", "classify")])
+@pytest.mark.parametrize(("first", "second"), [("gpt", "finetune"), *slow(("classify", "classify"))])
 @pytest.mark.parametrize("held_out", ["drawn", "files"])
 def test_a_run_from_a_model_trains_on_none_of_its_held_out_data(tiny, first, second, held_out):
     rows = labelled("a")

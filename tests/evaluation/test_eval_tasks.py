@@ -58,10 +58,10 @@ def networks(reference):
 
 def scored(model, task, rows, **options):
     Path("out.jsonl").unlink(missing_ok=True)
-    figures = etude.eval(
+    metrics = etude.eval(
         model, task, write_rows("rows.jsonl", rows), output="out.jsonl", quiet=True, **options
     )
-    return figures, [json.loads(line) for line in Path("out.jsonl").read_text().splitlines()]
+    return metrics, [json.loads(line) for line in Path("out.jsonl").read_text().splitlines()]
 
 
 TOKENS = st.lists(st.integers(1, 3), min_size=1, max_size=4)
@@ -108,22 +108,22 @@ def test_lambada_needs_every_piece_of_the_word(reference):
     texts = [text.removesuffix(".") for text in support.stories(30, seed=4)] + [
         "The cat sees the dog near the"
     ]
-    figures, rows = scored(reference.folder, "lambada", texts)
+    metrics, rows = scored(reference.folder, "lambada", texts)
     totals, hits = zip(
         *(reference.ending(t.rpartition(" ")[0], " " + t.split()[-1]) for t in texts), strict=True
     )
     assert [row["log_likelihood"] for row in rows] == pytest.approx(totals, abs=1e-4)
     assert [row["correct"] for row in rows] == list(map(all, hits))
-    assert 0 < figures["accuracy"] == np.mean(list(map(all, hits))) < figures["last_token_accuracy"]
-    assert figures["accuracy_stderr"] == pytest.approx(stats.sem(list(map(all, hits))))
-    assert figures["perplexity"] == pytest.approx(math.exp(-np.mean(totals)), rel=1e-4)
+    assert 0 < metrics["accuracy"] == np.mean(list(map(all, hits))) < metrics["last_token_accuracy"]
+    assert metrics["accuracy_stderr"] == pytest.approx(stats.sem(list(map(all, hits))))
+    assert metrics["perplexity"] == pytest.approx(math.exp(-np.mean(totals)), rel=1e-4)
 
 
 @pytest.mark.parametrize("shots", [0, 1])
 def test_choice_by_sum_and_by_length(reference, shots):
     questions, shot = task_rows.choice(25), {"context": "The cat", "choices": ["ran", "sat"], "label": 1}
     options = {"shots": 1, "shots_from": write_rows("shots.jsonl", [shot])} if shots else {}
-    figures, rows = scored(reference.folder, "choice", questions, **options)
+    metrics, rows = scored(reference.folder, "choice", questions, **options)
     right = []
     for row in rows:
         context = "The cat sat\n\n" * shots + row["context"]
@@ -132,10 +132,10 @@ def test_choice_by_sum_and_by_length(reference, shots):
         right.append(
             [best.argmax() == row["label"] for best in (sums, sums / list(map(len, row["choices"])))]
         )
-    assert [figures["accuracy"], figures["accuracy_norm"]] == pytest.approx(np.mean(right, axis=0))
+    assert [metrics["accuracy"], metrics["accuracy_norm"]] == pytest.approx(np.mean(right, axis=0))
     assert (
         scored(reference.folder, "choice", questions, scoring="normalised", **options)[0]["accuracy"]
-        == figures["accuracy_norm"]
+        == metrics["accuracy_norm"]
     )
 
 
@@ -155,7 +155,7 @@ def test_choice_by_the_whole_passage(reference):
 
 def test_label_words_with_a_causal_model(reference, command):
     words, data = {"bird": "wren", "pet": "cat", "wild": "old lynx"}, task_rows.classify(12)
-    figures, rows = scored(
+    metrics, rows = scored(
         reference.folder, "classify", data, pattern="{text} The [MASK] sees", label_words=words
     )
     for row in rows:
@@ -165,9 +165,9 @@ def test_label_words_with_a_causal_model(reference, command):
         assert row["probabilities"] == pytest.approx(
             dict(zip(words, sums.softmax(0).tolist(), strict=True)), abs=1e-4
         )
-    assert figures["accuracy"] == np.mean([row["prediction"] == row["label"] for row in rows])
+    assert metrics["accuracy"] == np.mean([row["prediction"] == row["label"] for row in rows])
     options = ("--pattern={text} The [MASK] sees", "--label-words=bird=wren,pet=cat,wild=old lynx", "--json")
-    assert json.loads(command("eval", reference.folder, "classify", "rows.jsonl", *options).stdout) == figures
+    assert json.loads(command("eval", reference.folder, "classify", "rows.jsonl", *options).stdout) == metrics
     assert scored(reference.folder, "classify", data, shots=1)[0]["rows"] == 11
 
 
@@ -191,12 +191,12 @@ def test_label_words_with_a_masked_model(base):
 
 def test_perplexity_per_word_and_byte_with_its_error(reference):
     texts = support.stories(12, seed=3)
-    figures, rows = scored(reference.folder, "perplexity", texts, context=9, stride=4)
+    metrics, rows = scored(reference.folder, "perplexity", texts, context=9, stride=4)
     nats, counts = (np.array([row[name] for row in rows]) for name in ("log_likelihood", "tokens"))
-    assert figures["word_perplexity"] == pytest.approx(math.exp(-nats.sum() / len(" ".join(texts).split())))
-    assert figures["byte_perplexity"] == pytest.approx(math.exp(-nats.sum() / len("".join(texts).encode())))
+    assert metrics["word_perplexity"] == pytest.approx(math.exp(-nats.sum() / len(" ".join(texts).split())))
+    assert metrics["byte_perplexity"] == pytest.approx(math.exp(-nats.sum() / len("".join(texts).encode())))
     drawn = np.random.default_rng(0).integers(12, size=(4000, 12))
-    assert figures["loss_stderr"] == pytest.approx(np.std(nats[drawn].sum(1) / counts[drawn].sum(1)), rel=0.2)
+    assert metrics["loss_stderr"] == pytest.approx(np.std(nats[drawn].sum(1) / counts[drawn].sum(1)), rel=0.2)
     assert "loss_stderr" not in scored(reference.folder, "perplexity", texts[:1])[0]
 
 
@@ -207,11 +207,11 @@ def test_the_wikitext_protocol(reference):
     ids = reference.ids(plain)
     ends = [min(len(ids) - 1, 40 + 32 * max(0, math.ceil((at - 40) / 32))) for at in range(len(ids))]
     nats = -sum(reference.score(ids[max(0, ends[at] - 40) : at + 1], 1)[0] for at in range(1, len(ids)))
-    figures = etude.eval(
+    metrics = etude.eval(
         reference.folder, "perplexity", write("wiki.txt", text), wikitext=True, context=40, quiet=True
     )
-    assert (figures["stride"], figures["tokens"], figures["words"]) == (32, len(ids) - 1, 22)
-    assert math.log(figures["word_perplexity"]) == pytest.approx(nats / 22, rel=1e-4)
+    assert (metrics["stride"], metrics["tokens"], metrics["words"]) == (32, len(ids) - 1, 22)
+    assert math.log(metrics["word_perplexity"]) == pytest.approx(nats / 22, rel=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ from bases import (
     weights_in,
     word_pieces,
 )
-from support import assert_same_bytes, train, words, write_rows
+from support import assert_same_bytes, slow, train, words, write_rows
 
 SAMPLING = {"do_sample": True, "temperature": 0.6, "top_p": 0.9, "repetition_penalty": 1.1}
 TOKENS = torch.tensor([[0, 7, 8, 9, 200]])
@@ -205,7 +205,7 @@ def test_a_decoder_that_reads_pairs_gets_them_from_transformers_as_in_training()
         assert hf.AutoTokenizer.from_pretrained(folder)("The cat", "The dog").input_ids == expected
 
 
-@pytest.mark.parametrize(("name", "rank"), [("qwen3_5", None), ("gemma3", 2)])
+@pytest.mark.parametrize(("name", "rank"), [("qwen3_5", None), *slow(("gemma3", 2))])
 def test_a_multimodal_model_trains_its_text_model_and_carries_the_rest(stories, name, rank):
     base = saved(multimodal(name))
     edit_json("start/preprocessor_config.json", do_resize=False)
@@ -258,7 +258,7 @@ def test_a_multimodal_model_classifies_batches_in_transformers():
     [
         (hf.LlamaForCausalLM, byte_level, "lm_head.weight"),
         (hf.GPTNeoXForCausalLM, byte_level, "embed_out.weight"),
-        (hf.BertForMaskedLM, word_pieces, "cls.predictions.decoder.weight"),
+        *slow((hf.BertForMaskedLM, word_pieces, "cls.predictions.decoder.weight")),
     ],
 )
 def test_a_head_that_differs_from_its_tied_table_is_kept(stories, kind, tokenizer, head):

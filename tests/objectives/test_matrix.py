@@ -19,21 +19,15 @@ from cases import AWKWARD_CASES, CASES, SLOW, case_named, on_cuda, refuses
 
 FULL_ROWS = {"train.micro_batch_size": 3}  # only batches of full rows are compiled
 ORDINARY = [name for name in CASES if name not in SLOW]
-# Others resume all that these do: `electra` has two networks, `xl` a carried state, and so on.
-RESUME_ALIKE = (
-    "TwoNetworks",
-    "CarriedState",
-    "SeveralPasses",
-    "choice",
-    "tag",
-    "classify_audio",
-    "transformers",
-)
+# Other quick tests do all that these cases do: `electra` has two networks, `xl` a carried state, and so on.
+COVERED = ("causal", "TwoNetworks", "CarriedState", "SeveralPasses", "examples", "transformers")
+RESUME_COVERED = (*COVERED, "masked", "choice", "tag", "classify_audio", "instruct")
 # For each test, the cases that `make test` runs and those that `make test-full` runs.
 SELECTIONS = {
     # The other objectives' own files test that they learn.
     "test_it_learns": (["causal", "masked", "glm", "electra", "xl", "experts", "tera", "lora"], CASES),
-    "test_resumed_equals_uninterrupted": ([name for name in ORDINARY if name not in RESUME_ALIKE], CASES),
+    "test_resumed_equals_uninterrupted": ([name for name in ORDINARY if name not in RESUME_COVERED], CASES),
+    "test_accumulated_equals_whole_batch": ([name for name in ORDINARY if name not in COVERED], CASES),
     # What these test lies in the trainer and the transformer, more than in an objective.
     "test_activation_checkpointing_changes_nothing": (["electra", "xl", "experts", "transformers"], CASES),
     "test_16_bit_precision_follows_fp32": (["electra", "xl", "experts"], CASES),

@@ -219,7 +219,7 @@ def test_a_rollback_never_goes_into_the_phase_before(tiny):
         train(settings)
 
 
-@pytest.mark.parametrize(("passage", "patience"), [(235, 0), (155, 1)])
+@pytest.mark.parametrize(("passage", "patience"), [(235, 0), *support.slow((155, 1))])
 def test_a_run_does_not_end_inside_a_spike(tiny, passage, patience):
     result = train(tiny | SPIKING | {"objective.bad_passages": [passage], "train.patience": patience})
     assert series(result, "train/skipped_examples")[result.step] == 40

@@ -44,10 +44,12 @@ def test_identical_logits_do_not_diverge():
 
 def test_a_small_divergence_is_not_lost_in_rounding():
     torch.manual_seed(0)
-    own, taught = 0.14 * torch.randn(2, 64, 320)
-    soft = SoftTargets(taught.__getitem__, 2.0, 0, 1)
+    own, teacher_logits = 0.14 * torch.randn(2, 64, 320)
+    soft = SoftTargets(teacher_logits.__getitem__, 2.0, 0, 1)
     loss = linear_cross_entropy(own, torch.eye(320), None, torch.arange(64), soft=soft)
-    exact = F.kl_div((own.double() / 2).log_softmax(1), (taught.double() / 2).softmax(1), reduction="none")
+    exact = F.kl_div(
+        (own.double() / 2).log_softmax(1), (teacher_logits.double() / 2).softmax(1), reduction="none"
+    )
     torch.testing.assert_close(loss.divergences.double(), 4 * exact.sum(1), rtol=1e-5, atol=0)
 
 
@@ -55,16 +57,21 @@ def test_a_small_divergence_is_not_lost_in_rounding():
 def test_the_chunked_loss_has_pytorchs_value_and_gradients(temperature):
     torch.manual_seed(0)
     hidden, weight, bias = (torch.randn(*shape, requires_grad=True) for shape in ((8, 5), (11, 5), (11,)))
-    taught, targets, asked = (
+    teacher_logits, targets, asked = (
         3 * torch.randn(8, 9),
         torch.randint(9, (8,)),
         [],
     )  # the student's table is padded
-    taught[:, 2] = -torch.inf
-    soft = SoftTargets(lambda rows: asked.append(len(taught[rows])) or taught[rows], temperature, 0.3, 0.9)
+    teacher_logits[:, 2] = -torch.inf
+    soft = SoftTargets(
+        lambda rows: asked.append(len(teacher_logits[rows])) or teacher_logits[rows], temperature, 0.3, 0.9
+    )
     ours = linear_cross_entropy(hidden, weight, bias, targets, 3, soft=soft).total
-    logits, wanted = F.linear(hidden, weight, bias), F.pad((taught / temperature).softmax(dim=1), (0, 2))
-    apart = F.kl_div((logits / temperature).log_softmax(dim=1), wanted, reduction="sum")
+    logits, required = (
+        F.linear(hidden, weight, bias),
+        F.pad((teacher_logits / temperature).softmax(dim=1), (0, 2)),
+    )
+    apart = F.kl_div((logits / temperature).log_softmax(dim=1), required, reduction="sum")
     theirs = 0.3 * F.cross_entropy(logits, targets, reduction="sum") + 0.9 * temperature**2 * apart
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(
@@ -132,7 +139,7 @@ def test_the_default_student_is_cut_from_the_teacher(tiny):
         )
 
 
-@pytest.mark.parametrize("family", [None, "transformers"])
+@pytest.mark.parametrize("family", [None, *slow("transformers")])
 def test_the_divergence_alone_teaches_a_narrower_student(trained, stories, family):
     settings = QUICK | {
         "objective.teacher": trained("gpt2"),
@@ -148,7 +155,7 @@ def test_the_divergence_alone_teaches_a_narrower_student(trained, stories, famil
     assert run.metrics["valid/task_loss"] < 0.7 * series(run, "initial/task_loss")[1]
 
 
-@pytest.mark.parametrize("recipe", ["gpt", "bert"])
+@pytest.mark.parametrize("recipe", ["gpt", *slow("bert")])
 def test_stored_logits_are_the_teachers_and_are_made_once(trained, recipe, monkeypatch, tmp_path):
     teacher, data = trained(recipe), write_rows("rows.jsonl", stories(40, seed=3))
     settings = QUICK | {"objective.teacher": teacher, "data.train": data, "data.cache": tmp_path / "cache"}
@@ -180,7 +187,7 @@ def test_a_classifier_is_distilled_live_or_stored(tune, table):
     assert labels[0] == labels[1]
 
 
-def test_it_continues_only_with_the_same_teacher(trained, stories):
+def test_it_resumes_only_with_the_same_teacher(trained, stories):
     teacher = etude.export(trained(), "teacher", quiet=True)
     settings = QUICK | {"objective.teacher": teacher, "data.train": stories}
     paused = train(settings | {"train.stop_at": 2, "out": "paused"}, "distill")
@@ -192,7 +199,7 @@ def test_it_continues_only_with_the_same_teacher(trained, stories):
         train(settings | {"out": "paused"}, "distill")
 
 
-def test_a_project_that_has_moved_continues(trained, stories, monkeypatch):
+def test_a_project_that_has_moved_resumes(trained, stories, monkeypatch):
     etude.export(trained("bert"), "project/teacher", quiet=True)
     monkeypatch.chdir("project")
     shutil.copy(stories, "rows.jsonl")
