@@ -52,11 +52,11 @@ class ModelSharder:
             self._shard_unit(experts, self._meshes.expert, from_checkpoint, self._gather_dtype)
         left_to_root = nn.ModuleList()
         for block in blocks:
-            unrounded = fp32_layers(block) if self._gather_dtype else []
-            self._shard_unit(block, self._meshes.dense, from_checkpoint, self._gather_dtype, unrounded)
-            left_to_root.extend(unrounded)
-        # FSDP does not look for the root's parameters inside a sharded block, so for as long as it looks,
-        # those layers are children of the root too.
+            kept_in_fp32 = fp32_layers(block) if self._gather_dtype else []
+            self._shard_unit(block, self._meshes.dense, from_checkpoint, self._gather_dtype, kept_in_fp32)
+            left_to_root.extend(kept_in_fp32)
+        # FSDP does not look for the root's parameters inside a sharded block, so those layers are
+        # attached to the root too, until it is wrapped.
         self._root.add_module("_left_to_root", left_to_root)
         self._shard_unit(self._root, self._meshes.dense, from_checkpoint, None)
         del self._root._left_to_root
@@ -106,7 +106,7 @@ class ModelSharder:
         parallel, shards = self._parallel, mesh["shard"].size()
 
         def dimension(parameter: nn.Parameter) -> Shard:
-            # A stack may have fewer experts than there are shards. All ranks must choose alike.
+            # Experts that do not divide evenly among the shards are split on dimension 1, if that does.
             few_experts = parameter.ndim == 3 and len(local_shard(parameter)) % shards
             return Shard(1 if few_experts and parameter.size(1) % (shards * parallel.tensor) == 0 else 0)
 
@@ -123,6 +123,6 @@ class ModelSharder:
             ignored_params=ignored or None,
             offload_policy=offload,
         )
-        # The loss is divided already. gloo has only plain sums.
+        # The loss is normalised already, so gradients are summed. Gloo has no averaging reduction anyway.
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)

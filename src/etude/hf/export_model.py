@@ -17,8 +17,8 @@ from etude.errors import ModelError
 from etude.hf.backend_loading import transformers_errors
 from etude.hf.convert import export_config, export_tensors
 from etude.hf.download import CONFIG_FILE, GENERATION_FILE, WEIGHTS_FILE
-from etude.hf.families.custom import SLICED_BERT
 from etude.hf.families.encoders import BERT
+from etude.hf.families.etude_only import SLICED_BERT
 from etude.hf.import_model import FORMAT
 from etude.hf.inheritance import PROCESSOR_FILES, to_id_list
 from etude.hf.task_config import write_cloze

@@ -63,13 +63,13 @@ class AssemblyHooks:
     """What is asked of an objective's class while a run is put together, before there is an instance."""
 
     fixed_options: ClassVar[tuple[str, ...]] = ()  # the options that no phase or branch may change
-    movable_keys: ClassVar[tuple[str, ...]] = ()  # keys of files and frozen models that are known by content
+    movable_keys: ClassVar[tuple[str, ...]] = ()  # keys whose paths may change on resume, if contents match
     token_budget_factor: ClassVar[float] = 1.0  # scales the default length of pre-training
     prepares: ClassVar[bool] = False  # whether `etude prepare` should call `splits`, for its slow work
 
     @classmethod
     def recipe_defaults(cls, recipe: Recipe, model_of: Callable[[str], Pretrained]) -> dict[str, Any]:
-        """Return replacements for the recipe's own values that depend on a MODEL, such as a teacher.
+        """Return replacements for the recipe's own values that depend on a saved model, such as a teacher.
 
         They may name another objective. Unlike `defaults`, they are found before the data is opened.
         """
@@ -116,10 +116,10 @@ class TrainingHooks:
 class EvaluationHooks:
     """What an objective can add to a validation or a test, beyond its `metrics`."""
 
-    independent_rows = False  # whether held-out examples are shuffled into batches; not with a carry
+    independent_rows = False  # whether held-out examples are shuffled; never with recurrent state
     predicts = False  # whether `forward` gives `answers` for held-out examples, which a finished run writes
     draws = False  # whether `examine` gives pictures
-    training_data_name = "the training data"  # for the verdict: what an epoch reads, if only a sample
+    training_data_name = "the training data"  # the verdict's name for it, if it is only a subset
 
     def details(self, tallies: Tensors) -> dict[str, Any]:
         """Return what a split's tallies show that is no single number, in values that JSON can hold."""

@@ -107,7 +107,7 @@ class Setup:
     corpus: Dataset
     architecture: TransformerConfig
     pretrained: Pretrained | None
-    open_model: Callable[[str], Pretrained]  # takes a MODEL
+    open_model: Callable[[str], Pretrained]  # takes a run, a folder or a hub name
     # Takes the config key that names the MODEL, and whether a body without a head will do.
     open_frozen: Callable[[str, bool], FrozenModel]
     phase: int

@@ -22,16 +22,16 @@ class CheckpointContents(NamedTuple):
     """What goes into a checkpoint: JSON values, tensors in host memory, and small text files."""
 
     values: Mapping[str, Any]
-    tensors: Mapping[str, Mapping[str, Tensor]]  # by part
+    tensors: Mapping[str, Mapping[str, Tensor]]  # by the stem of their file, such as `weights`
     files: Mapping[str, str]
-    live: bool  # they are the run's own tensors, not copies
+    live: bool  # whether the tensors are the ones being trained, and not copies
 
 
 class AsyncCheckpointWriter:
     """Writes one checkpoint at a time. All ranks write sharded weights, and rank 0 alone whole ones.
 
-    Weights that are in host memory anyway are not copied, which would nearly double it. They are read during
-    the next step's passes, and only its update waits; checksums and the disk hold up nothing.
+    CPU tensors are written without a copy, which would nearly double the memory. The next optimizer update
+    waits until they have been read, but not for checksums or fsync.
     """
 
     def __init__(self, folder: RunFolder, context: DistributedContext, keep: int) -> None:
@@ -45,7 +45,7 @@ class AsyncCheckpointWriter:
         self._error: Exception | None = None
 
     def start(self, step: int, contents: CheckpointContents, protected: Collection[int | None]) -> None:
-        """Begin to write, after `finish`. Once it is whole, older checkpoints go, unless `protected`."""
+        """Begin to write; call `finish` first. Once it is written, prune old unprotected checkpoints."""
         if contents.live:
             self._read.clear()
         args = ([contents], step, protected)  # in a list that the thread empties, to free the tensors early
@@ -86,7 +86,7 @@ class AsyncCheckpointWriter:
                 folder = Path(writers.broadcast(str(scratch)))
                 values, tensors, files, _ = handed.pop()
                 paths = [path for part in tensors for path in self._write_part(folder / part, tensors[part])]
-                del tensors  # a copy of a device's is large
+                del tensors  # free the host copy of a GPU's tensors
                 self._read.set()
                 checksums = writers.all_gather(sync_and_checksum(folder, paths))
                 if writers.is_rank_zero:

@@ -1,7 +1,7 @@
 """Gradient accumulation: split a global batch into each rank's micro-batches, and add up their gradients.
 
 An objective returns each loss term as a sum. Each is divided by its count in the whole global batch, which is
-known before the first forward pass, so the gradients do not depend on the micro-batch size or the layout.
+known before the first forward pass, so the gradients depend on neither the micro-batch size nor the ranks.
 """
 
 import math
@@ -22,7 +22,7 @@ from etude.utils.rng import Stream
 
 HELD_OUT_STREAM = Stream(0).fork("held-out")  # the same draws at every evaluation, whatever the seed
 
-Forward = Callable[[Any, Tensors], Any]  # from a batch and what its rows carry, to an `Output`
+Forward = Callable[[Any, Tensors], Any]  # from a batch and its rows' recurrent state, to an `Output`
 
 
 class MicroBatch(NamedTuple):
@@ -85,13 +85,13 @@ class MicroBatcher:
 def accumulate_gradients(
     model: ParallelModel, state: TrainState, batch: LocalBatch, carry: Carry, stopwatch: Stopwatch
 ) -> DeviceSums:
-    """Run each micro-batch forward and backward, and return the sums of their loss terms and tallies."""
+    """Run each micro-batch forward and backward, and return the sums of their loss terms and metrics."""
     objective, context, sums = state.objective, state.context, DeviceSums()
     scale = state.loss_scale.value * model.gradient_divisor
     for index, micro in enumerate(batch.micro_batches):
         # Dropout is a function of the step and the rows, not of what was drawn before.
-        noise = Stream(state.config.seed).fork("noise", state.progress.step + 1, micro.rows.start, index)
-        seed_generators(noise.key, context.device)
+        dropout = Stream(state.config.seed).fork("noise", state.progress.step + 1, micro.rows.start, index)
+        seed_generators(dropout.key, context.device)
         with model.gradient_sync(last=index == len(batch.micro_batches) - 1):
             with stopwatch.on_device("forward"):
                 output = forward_micro_batch(model.module, state, micro, carry, sums)

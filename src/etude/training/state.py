@@ -46,21 +46,21 @@ class Progress:
     tokens: int = 0
     skipped_steps: int = 0
     skipped_in_a_row: int = 0
-    branched_at: int = 0
+    branched_at: int = 0  # the step at which this run began, which is 0 unless it is a branch
     best_step: int | None = None
     best_metrics: dict[str, int | float] = field(default_factory=dict)
     best_details: dict[str, Any] = field(default_factory=dict)
-    best_spreads: dict[str, Spread] = field(default_factory=dict)
+    best_spreads: dict[str, Spread] = field(default_factory=dict)  # the standard errors of `best_metrics`
     validations_since_best: int = 0
     cut_short: bool = False  # by a callback
     callbacks: dict[str, dict[str, Any]] = field(default_factory=dict)  # the state of each
-    usual_loss: float | None = None  # these four are for rolling back
-    high_in_a_row: int = 0
+    usual_loss: float | None = None  # the running mean that spikes are measured against
+    high_in_a_row: int = 0  # consecutive steps whose loss was far above it
     rollbacks: int = 0
-    skips: list[list[int]] = field(default_factory=list)
+    skips: list[list[int]] = field(default_factory=list)  # the ranges of examples that rollbacks left out
     # Each training metric's sum over the good steps since the last logged line, and their number.
     unlogged: dict[str, tuple[float, int]] = field(default_factory=dict)
-    # Set as a run is first scored. One that began without weights goes on so, to keep its scores comparable.
+    # Whether validation weighs a mixture's sources. A run of format 1 does not, to keep its scores alike.
     weighs_sources: bool = False
     start_test_metrics: dict[str, int | float] = field(default_factory=dict)  # of the model before training
     phase_start_metrics: dict[str, int | float] = field(default_factory=dict)  # of the last of several phases

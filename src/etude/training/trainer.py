@@ -1,6 +1,7 @@
 """The trainer: the life of a run, from its first step to its exported model. Start reading at `fit`.
 
-Every rank runs the same code and makes the same choices. Only rank 0 writes the run's files.
+Every rank runs the same code and makes the same choices. Rank 0 writes the run's files, but for
+checkpoint shards.
 """
 
 import gc
@@ -45,9 +46,9 @@ from etude.utils.summary import Summary, Verdict
 class Trainer:
     """Trains an objective through all of a run's phases, from the start or from `checkpoint`.
 
-    `build_objective` builds the objective of a phase, with no weights yet. Only rank 0 needs `loggers` and
-    what follows: `check_data` raises if the data files have changed, and is called before anything is saved;
-    `judge` draws the conclusions from a finished run's summary and files; `export` writes its models.
+    `build_objective` builds the objective of a phase, with no weights yet. Only rank 0 needs `loggers`,
+    `check_data`, `judge` and `export`. `check_data` runs before anything is saved, and raises if the data
+    files have changed. `judge` gives a finished run's verdict, and `export` writes its models.
     """
 
     def __init__(
@@ -99,7 +100,9 @@ class Trainer:
         self.checkpoints = CheckpointManager(
             state, folder, self.schedule, self.spikes, stopwatch, self.recorder.flush, bool(checkpoint)
         )
-        sizer = MicroBatchSizer(objective, config, context, splits.tokens_per_example, folder.micro_batch_size_file)
+        sizer = MicroBatchSizer(
+            objective, config, context, splits.tokens_per_example, folder.micro_batch_size_file
+        )
         feed = skip_examples(splits.train, progress.skips)
         before_update = self.checkpoints.wait_until_read
         self.train_step = TrainStep(model, state, feed, length, sizer, stopwatch, before_update)
@@ -181,7 +184,7 @@ class Trainer:
                 return self.spikes.locate(cursor)
             if not is_finite:
                 raise Divergence("the validation loss is not finite")
-        if progress.high_in_a_row and self._is_phase_over:  # no step is left to show whether it would pass
+        if progress.high_in_a_row and self._is_phase_over:  # no step is left for the loss to recover in
             return self.spikes.locate(cursor)
 
         callback_metrics, callback_saves = self.callbacks.take_requests()
@@ -250,7 +253,7 @@ class Trainer:
         return next((pause for pause, flag in zip(flags, is_set, strict=True) if flag), None), overdue
 
     def _is_due(self, every: int | Literal["epoch"], cursor_before: int) -> bool:
-        """Return whether something done at this interval follows the step just taken, as it does the last."""
+        """Return whether this interval has elapsed with the step just taken. On the final step it has."""
         progress, feed = self.progress, self.splits.train
         if progress.step == self.length.steps or progress.cut_short:
             return True

@@ -15,7 +15,7 @@ import etude
 from etude.data.collate import ScoredInputs, Segment, collate_segments
 from etude.data.text.masking import InfillTokens, Span
 from etude.data.text.packing import order_as_streams, stream_splits
-from etude.hf.families.custom import GLM_XL, XL
+from etude.hf.families.etude_only import GLM_XL, XL
 from etude.model.backbone import ModelInput
 from etude.model.cache import XLMemory
 from etude.model.layout import Layout

@@ -110,9 +110,10 @@ class ChatTemplate:
         """The token that ends an answer, such as `<|im_end|>`, if the template has one."""
         tokens = self._find_added_tokens(self.after_answer)
         # Prefer a token that also ends a turn in mid-conversation, and that does not end the reasoning.
-        lasting = [token for token in tokens if token in self._between_turns] or tokens
+        recurring = [token for token in tokens if token in self._between_turns] or tokens
         reasoned = self._probe([_QUESTION, {**_ANSWER, **_REASONING}]).partition("ProbeReasoning")[2]
-        final = [token for token in lasting if token not in reasoned.partition("ProbeAnswer")[0]] or lasting
+        after_reasoning = reasoned.partition("ProbeAnswer")[0]
+        final = [token for token in recurring if token not in after_reasoning] or recurring
         # Of those, prefer one at which generation stops already, and then a special token.
         stops, specials = self._stop_tokens, self._tokenizer.special_tokens.values()
         return min(final, key=lambda token: (token not in stops, token not in specials), default=None)
@@ -290,7 +291,7 @@ class ChatTemplate:
 
     @cached_property
     def _variables(self) -> dict[str, Any]:
-        """The template's variables: tokens by role, such as `bos_token`, and the parts of the fixed date."""
+        """The template's variables: named special tokens, such as `bos_token`, and the fixed date."""
         settings = self._tokenizer.settings
         roles = [name.removesuffix("_token") for name in settings if name.endswith("_token")]
         named = settings.get("extra_special_tokens")
@@ -334,16 +335,16 @@ def are_templated(tokenizer: Tokenizer, prompts: Iterable[str]) -> list[bool]:
 
 
 def with_stop_tokens(
-    tokenizer: Tokenizer, end: str | None, also: str | None = None, *, chat: bool
+    tokenizer: Tokenizer, end: str | None, extra_stop: str | None = None, *, chat: bool
 ) -> Tokenizer:
     """Return the tokenizer with `end` as its end token, and with a record of whether the run uses `chat`.
 
-    Generation also stops at `also`, and wherever it did before.
+    Generation also stops at `extra_stop`, and wherever it did before.
     """
     settings: dict[str, object] = {TUNED_ON_CHAT: chat}
     if end:
         settings["eos_token"] = end
-    stops = collect_stop_ids(tokenizer, end, also)
+    stops = collect_stop_ids(tokenizer, end, extra_stop)
     if len(stops) > 1:
         settings[STOP_IDS] = stops
     return tokenizer.with_settings(**settings)

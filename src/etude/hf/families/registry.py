@@ -8,9 +8,9 @@ from etude.config.schema import ModelConfig
 from etude.errors import ConfigError, suggest
 from etude.hf.backend_loading import language_kind
 from etude.hf.families.base import CUSTOM_PREFIX, Family
-from etude.hf.families.custom import GLM, GLM_XL, SLICED_BERT, SPEECH, XL, with_experts
 from etude.hf.families.decoders import GPT2, LLAMA, MIXTRAL, QWEN2, QWEN3, QWEN3_MOE
 from etude.hf.families.encoders import BERT, DISTILBERT, ELECTRA, ROBERTA, XLM_ROBERTA
+from etude.hf.families.etude_only import GLM, GLM_XL, SLICED_BERT, SPEECH, XL, with_experts
 from etude.hf.task_config import read_task_config
 from etude.model.config import TransformerConfig
 
@@ -21,7 +21,7 @@ _CUSTOM = (GLM, GLM_XL, XL, SLICED_BERT, SPEECH)
 _HF_MOE = (QWEN3_MOE, MIXTRAL)
 
 _DENSE = (*_DECODERS, *_ENCODERS, *_CUSTOM)
-# Any family can be given experts. Qwen3 needs no custom format for them, since Qwen3-MoE always fits.
+# Any family can be given experts. Qwen3 needs no format of Etude's for them, since it has Qwen3-MoE.
 _MOE = (*_HF_MOE, *(with_experts(family) for family in _DENSE if family is not QWEN3))
 FAMILIES = {family.model_type: family for family in (*_DENSE, *_MOE)}
 # Those that can be trained from scratch, by their name in `model.family`.
@@ -82,9 +82,8 @@ def adapt_to_kind(architecture: TransformerConfig, kind: str) -> TransformerConf
 def find_buildable_family(model: ModelConfig) -> Family:
     """Return the family that `model.family` names for training from scratch."""
     if model.family not in FROM_SCRATCH_FAMILIES:
-        raise ConfigError(
-            f"model.family={model.family} is not one for a new model. {suggest(model.family, FROM_SCRATCH_FAMILIES)}"
-        )
+        hint = suggest(model.family, FROM_SCRATCH_FAMILIES)
+        raise ConfigError(f"model.family={model.family} is not one for a new model. {hint}")
     return FROM_SCRATCH_FAMILIES[model.family]
 
 
