@@ -166,14 +166,14 @@ class PeakBytes(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("verb", ["eval", "train"])
-def test_tenfold_held_out_data_takes_no_more_tensor_memory(tiny, trained, verb, monkeypatch):
+@pytest.mark.parametrize("stage", ["eval", "train"])
+def test_tenfold_held_out_data_takes_no_more_tensor_memory(tiny, trained, stage, monkeypatch):
     monkeypatch.setattr("etude.tasks.base._TOKENS", {"cpu": 128})
     run, peaks = trained(), []
     for copies in (1, 10):
         held_out = support.write_rows(f"{copies}.jsonl", [" ".join(support.stories(5, seed=1))] * copies)
         with PeakBytes() as watched:
-            if verb == "eval":
+            if stage == "eval":
                 etude.eval(run, "perplexity", held_out, quiet=True)
             else:
                 train(tiny | {"data.valid": held_out, "train.steps": 1, "model.layers": 1})
@@ -231,7 +231,7 @@ def test_electra_labels_a_correct_sample_as_original(tiny, monkeypatch):
     )
     samples = batch.originals[batch.chosen]
     samples[::2] = (samples[::2] + 1) % 320
-    monkeypatch.setattr(objective, "fill", lambda *_: (torch.zeros(()), samples, samples))
+    monkeypatch.setattr(objective, "run_generator", lambda *_: (torch.zeros(()), samples, samples))
     logits = objective.model(batch.originals.index_copy(0, batch.chosen, samples), batch.layout)
     replaced = torch.zeros_like(logits).index_fill(0, batch.chosen[::2], 1)
     expected = F.binary_cross_entropy_with_logits(logits, replaced, reduction="sum")

@@ -79,12 +79,12 @@ def test_packed_documents_do_not_see_each_other(name):
     assert not torch.allclose(packed, logits_of(network, tokens)[3:])
 
 
-def test_the_runs_of_a_layout():
-    assert Layout.of([3, 3], causal=True).runs() is None
+def test_the_varlen_bounds_of_a_layout():
+    assert Layout.of([3, 3], causal=True).varlen_bounds() is None
     layout = Layout.of([3, 2], causal=True, opens=np.array([False, False, True, False, False]))
-    assert layout.runs().tolist() == [0, 2, 3, 5]
-    assert replace(layout, prefixes=torch.tensor([2, 2])).runs() is None
-    assert replace(layout, reach=torch.full((2, 3), 2)).runs() is None
+    assert layout.varlen_bounds().tolist() == [0, 2, 3, 5]
+    assert replace(layout, prefixes=torch.tensor([2, 2])).varlen_bounds() is None
+    assert replace(layout, reach=torch.full((2, 3), 2)).varlen_bounds() is None
 
 
 @pytest.mark.parametrize(("recipe", "stock"), [("gpt", "Qwen3ForCausalLM"), ("gpt2", "GPT2LMHeadModel")])

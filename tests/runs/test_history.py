@@ -4,7 +4,6 @@ import statistics
 import time
 from collections import Counter
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -64,9 +63,10 @@ def test_it_tells_of_phases_and_failure_and_is_replaced_with_the_run(tiny):
     assert [event for event, _ in outline()] == ["started", "failed"]
 
 
-def test_the_spread_of_a_mean_is_its_standard_error():
+def test_the_spread_of_a_mean_is_its_standard_error(monkeypatch):
     means, jackknife = [2.0, 3.5, 1.0, 4.0, 2.5], Jackknife()
-    objective = SimpleNamespace(figures=lambda means, tallies: means)
+    objective = None
+    monkeypatch.setattr("etude.training.metrics.compute_metrics", lambda objective, means, tallies: means)
     for count, mean in enumerate(means):
         assert bool(jackknife.spreads(objective)) == (count >= 3)
         jackknife.add(MetricAccumulator({"loss": torch.tensor(10 * mean)}, {}, Counter(loss=10)))
