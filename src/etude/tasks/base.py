@@ -23,7 +23,7 @@ from etude.errors import DataError, ModelError
 from etude.model.config import TaskConfig
 from etude.model.heads import TaskNetwork
 from etude.model.networks import NativeNetwork
-from etude.utils.logging import logger, progress_as_part, report_progress
+from etude.utils.logging import keep_scope, logger, progress_as_part, report_progress
 
 NO_TEXT = "no text, so their prediction is null"
 
@@ -122,7 +122,8 @@ def run_pipeline(pipeline: Pipeline[Result], rows: Table) -> Iterator[tuple[Row,
         token = _counts.set(counts)
         try:
             with progress_as_part(done, len(chunk), len(rows)):
-                results = iter(list(pipeline.run(inputs)) if inputs else ())
+                # Not a list: the vectors of all the frames in a chunk of recordings may not fit in memory.
+                results = keep_scope(pipeline.run(inputs) if inputs else ())
         finally:
             _counts.reset(token)
         done += len(chunk)
