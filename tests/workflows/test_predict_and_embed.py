@@ -90,7 +90,7 @@ def test_no_kind_of_model_answers_for_an_empty_row(tune, base, recipe):
 
 def test_chunks_are_read_alike_and_counted_together(classifier, command, monkeypatch):
     """The second chunk alone would offer another column as the text."""
-    monkeypatch.setattr("etude.data.io.rows._MOST_BYTES", 2000)
+    monkeypatch.setattr("etude.data.io.rows._MAX_CHUNK_BYTES", 2000)
     rows = [{"words": FIRST * 50 + str(index), "aside": "no"} for index in range(2)]
     rows += [{"words": "cat", "aside": f"{LAST} {index}"} for index in range(3)] + [{"words": LAST * 50}]
     done = command("predict", classifier, write_rows("rows.jsonl", rows))

@@ -18,7 +18,7 @@ from etude.ops.dispatch import eager_on_cpu
 from etude.ops.layers import dropout, gelu_tanh, linear, rms_norm
 from etude.utils.dtensor import local_shard
 
-_SLOWEST_WAVE = 10000.0
+_SINUSOID_BASE = 10000.0
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {  # by their names in `transformers`
     "gelu": F.gelu,
     "gelu_new": gelu_tanh,
@@ -26,7 +26,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {  # by their names in `tra
     "relu": F.relu,
     "silu": F.silu,
 }
-_LEAST_CAPACITY = 4  # tokens that an expert may always take from a sequence
+_MIN_CAPACITY = 4  # tokens that an expert may always take from a sequence
 
 
 class Linear(nn.Linear):
@@ -212,13 +212,13 @@ class SparseMLP(nn.Module):
     def _overflowing(self, choices: Tensor, layout: Layout) -> Tensor:
         """Mark the [tokens, experts] past capacity. Earlier tokens go first, so later ones affect none."""
         even_share = choices.sum(dim=(1, 2), keepdim=True) / self.architecture.experts
-        capacity = (even_share * self.architecture.expert_capacity).ceil().clamp_min(_LEAST_CAPACITY)
+        capacity = (even_share * self.architecture.expert_capacity).ceil().clamp_min(_MIN_CAPACITY)
         return layout.unpad(choices.cumsum(dim=1) > capacity)
 
 
 def wave_angles(positions: Tensor, dim: int) -> Tensor:
     """Return the angles of sinusoidal encodings, [positions, dim / 2]."""
-    return positions[:, None] * _SLOWEST_WAVE ** -(torch.arange(0, dim, 2, device=positions.device) / dim)
+    return positions[:, None] * _SINUSOID_BASE ** -(torch.arange(0, dim, 2, device=positions.device) / dim)
 
 
 def sinusoids(positions: Tensor, length: int, dim: int) -> Tensor:

@@ -23,7 +23,7 @@ _TILE_ELEMENTS = 2**19
 # With fewer keys, tiles skip too little. With more, the fused kernel skips too, and weights fill memory.
 _KEYS_WORTH_TILES = range(256, 513)
 _FOR_ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-_WIDEST_HEAD = 192  # beyond it, some cards have no backward pass for the variable-length kernel
+_MAX_HEAD_DIM = 192  # beyond it, some cards have no backward pass for the variable-length kernel
 _HEAD_MULTIPLE = 8
 
 
@@ -93,7 +93,7 @@ def has_varlen_kernel(device: torch.device, head_dim: int) -> bool:
     """Return whether `attend_varlen` applies: under 16-bit autocast, on NVIDIA cards from Ampere on."""
     return (
         device.type == "cuda"
-        and head_dim <= _WIDEST_HEAD
+        and head_dim <= _MAX_HEAD_DIM
         and torch.is_autocast_enabled("cuda")
         and torch.version.hip is None
         and torch.backends.cuda.is_flash_attention_available()

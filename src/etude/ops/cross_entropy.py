@@ -21,8 +21,8 @@ _CACHE_LINE = 16  # values
 _ACCELERATOR_CHUNK_ELEMENTS = 2**27
 _KERNEL_CHUNK_ELEMENTS = 2**29  # no copy in fp32 is made, so this takes no more memory
 _ALIGNMENT = 64  # tensor cores are several times slower on a vocabulary of odd size
-_FEWEST_ROWS = 512  # below this, reading the weight for each chunk costs more than the product
-_MOST_FP16_ROWS = 1024  # the weight's gradient sums over them, and no loss scale guards that sum
+_MIN_ROWS = 512  # below this, reading the weight for each chunk costs more than the product
+_MAX_FP16_ROWS = 1024  # the weight's gradient sums over them, and no loss scale guards that sum
 _SAMPLING_CHUNK_ELEMENTS = 2**23
 _ID_BLOCK = 128  # sampling finds a block of ids first, which spares two slow scans of the whole vocabulary
 
@@ -87,7 +87,7 @@ def linear_cross_entropy(
     use_triton = plain and dtype.itemsize == 2 and has_triton(hidden.device)
     rows = chunk_rows or _chunk_rows(hidden, split.size if split else len(weight), use_triton)
     if dtype == torch.float16:
-        rows = min(rows, _MOST_FP16_ROWS)
+        rows = min(rows, _MAX_FP16_ROWS)
     if not torch.is_grad_enabled():  # `needs_input_grad` does not know about no_grad
         hidden, weight, bias = hidden.detach(), weight.detach(), None if bias is None else bias.detach()
     scorer = _Scorer(hidden, weight, bias, targets, split, soft)
@@ -98,12 +98,12 @@ def linear_cross_entropy(
 
 def _chunk_rows(hidden: Tensor, vocabulary: int, use_triton: bool) -> int:
     if hidden.is_cpu:  # few chunks of one size, since each goes over the weight and its gradient
-        most = max(_CPU_CHUNK_ELEMENTS // (vocabulary + _CACHE_LINE), 1.5 * max(_FEWEST_ROWS, hidden.size(1)))
+        most = max(_CPU_CHUNK_ELEMENTS // (vocabulary + _CACHE_LINE), 1.5 * max(_MIN_ROWS, hidden.size(1)))
         return math.ceil(len(hidden) / math.ceil(len(hidden) / most)) if len(hidden) else 1
     rows = (_KERNEL_CHUNK_ELEMENTS if use_triton else _ACCELERATOR_CHUNK_ELEMENTS) // vocabulary
     if hidden.is_cuda:
         rows = 1 << (rows | 1).bit_length() - 1  # a power of two leaves no thin last chunk
-    return max(_FEWEST_ROWS, rows)
+    return max(_MIN_ROWS, rows)
 
 
 def cross_entropy(logits: Tensor, targets: Tensor, soft: SoftTargets | None = None) -> TokenLoss:

@@ -128,7 +128,7 @@ def test_any_format_rate_depth_and_channels_whole_or_in_parts(name, rate, channe
     )
     expected = by_librosa(path, features)
     np.testing.assert_allclose(features_of(path, features), expected, atol=TOLERANCE)
-    monkeypatch.setattr("etude.data.audio.clips._LONGEST_PART_SECONDS", 1)
+    monkeypatch.setattr("etude.data.audio.clips._MAX_PART_SECONDS", 1)
     np.testing.assert_allclose(features_of(path, features), expected, atol=TOLERANCE)
 
 
@@ -144,7 +144,7 @@ def test_files_that_do_not_state_their_length_or_cannot_seek(form, monkeypatch):
     clip = clip_of(write(form, bytes(content)))
     assert 4.5 <= clip.info.seconds < 4.7 and clip.info.piped == (form == "headless.mp3")
     whole = features_of(path, FBANK)
-    monkeypatch.setattr("etude.data.audio.clips._LONGEST_PART_SECONDS", 1)
+    monkeypatch.setattr("etude.data.audio.clips._MAX_PART_SECONDS", 1)
     np.testing.assert_allclose(features_of(path, FBANK), whole, atol=TOLERANCE)
 
 
@@ -171,7 +171,7 @@ def test_silence_is_zeros(features):
     "features", [FeatureConfig("mel", 20, 1, stack=3), FeatureConfig("fbank", 20, stack=40)], ids=str
 )
 def test_the_cache_gives_the_same_bits_and_decodes_once(features, monkeypatch):
-    monkeypatch.setattr("etude.data.audio.clips._LONGEST_PART_SECONDS", 1)
+    monkeypatch.setattr("etude.data.audio.clips._MAX_PART_SECONDS", 1)
     clips = [clip_of(write_wave(f"{seconds}.wav", noisy(seconds, 8000), 8000)) for seconds in (0.3, 3.2, 1)]
     stretches = [chunk for clip in clips for chunk in ClipSlice.whole(clip, features).chunks(31)]
     expected = FeatureReader(features).read(stretches)

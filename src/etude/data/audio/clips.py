@@ -55,7 +55,7 @@ _CLOCK = re.compile(r"(?:(\d{1,3}):)?(\d{1,4}):(\d\d(?:[.,]\d+)?)")
 _SLACK_SECONDS = 0.25  # times are rounded, and programs disagree on the length of an MP3
 _MIN_RECORDINGS, _MIN_PER_CLASS = 10, 3
 _REMEDY = "To read the recordings whole, rename the columns, or train with data.segment_columns=[]"
-_LONGEST_PART_SECONDS = 40  # longer than any utterance in LibriSpeech, so those are normalised whole
+_MAX_PART_SECONDS = 40  # longer than any utterance in LibriSpeech, so those are normalised whole
 _FEATURES_FILE = "frames.f32"
 
 
@@ -408,7 +408,7 @@ class FeatureReader:
     def _parts(self, clip: Clip) -> list[range]:
         """Cut a clip's frames at whole seconds, where a frame and a sample at any rate fall together."""
         seconds, rate = int(clip.info.seconds), self._frame_rate(clip)
-        count = max(1, math.ceil(seconds / _LONGEST_PART_SECONDS))
+        count = max(1, math.ceil(seconds / _MAX_PART_SECONDS))
         cuts = [rate * (seconds * index // count) for index in range(count)]
         return [range(start, stop) for start, stop in pairwise([*cuts, clip.frames(self.features)])]
 

@@ -27,7 +27,7 @@ RECORDING = "recording"  # the unit of a row that is a whole file
 
 Item = TypeVar("Item")
 CHUNK_ROWS = 2048
-_MOST_BYTES = 2**24
+_MAX_CHUNK_BYTES = 2**24
 _NUMBER_BYTES = 32  # a Python float, and its place in a list
 
 Remark = tuple[Path, str]
@@ -202,7 +202,7 @@ def iter_chunks(
     for row in rows:
         chunk.append(row)
         size += _rough_bytes(fields(row))
-        if len(chunk) >= most or size >= (most_bytes or _MOST_BYTES):
+        if len(chunk) >= most or size >= (most_bytes or _MAX_CHUNK_BYTES):
             yield chunk
             chunk, size = [], 0
     if chunk:
