@@ -78,6 +78,26 @@ def test_an_objective_with_its_own_forward_has_a_baseline_only_if_it_defines_one
     assert given.baseline["valid/loss"] == pytest.approx(2 * built_in.baseline["valid/loss"])
 
 
+class CountingMisses(Classify):
+    best_by = "misses"
+    declared_metrics = (*Classify.declared_metrics, Metric("misses", "lower"))
+
+    def judged(self, scores, batch):
+        output = super().judged(scores, batch)
+        return output._replace(
+            tallies={**output.tallies, "misses": (scores.argmax(-1) != batch.targets).sum()}
+        )
+
+    def metrics(self, means, tallies):
+        return {**super().metrics(means, tallies), "misses": tallies["misses"]}
+
+
+def test_a_classifier_of_ones_own_is_judged_by_its_own_metric(tiny):
+    run = train(tiny | {"objective.name": CountingMisses, "data.train": task_rows.file_of("classify", 60)})
+    assert run.verdict.metric == "misses"
+    assert run.metrics["valid/misses"] == pytest.approx(6 * (1 - run.metrics["valid/accuracy"]))
+
+
 def test_a_metric_with_an_unknown_direction_is_refused():
     with pytest.raises(etude.ConfigError, match="misses has the direction 'down'"):
         Metric("misses", "down")

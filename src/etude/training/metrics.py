@@ -251,7 +251,9 @@ def compute_metrics(
     routers, tallies = _router_weights(objective), dict(tallies)
     loss = sum(term_weight(objective, name) * mean for name, mean in means.items() if name not in routers)
     load = _expert_load_metrics(tallies.pop(EXPERT_LOAD)) if EXPERT_LOAD in tallies else {}
-    return {**means, "loss": loss, **objective.metrics(means, tallies), **load}
+    own: Mapping[str, Any] = objective.metrics(means, tallies)
+    numbers = {name: value.item() if isinstance(value, Tensor) else value for name, value in own.items()}
+    return {**means, "loss": loss, **numbers, **load}
 
 
 def score_answers(objective: Objective[Any, Any], answers: Sequence[Mapping[str, Any]]) -> dict[str, float]:

@@ -94,6 +94,7 @@ class ClassifyBase(HeadObjective[RecordT, ExampleT, ClassBatch]):
     """The loss, metrics and defaults of a classifier. A subclass turns its text or audio into `inputs`."""
 
     fixed_options: ClassVar[tuple[str, ...]] = ("one_logit", "threshold")
+    best_by = "macro_f1"  # for a regression, the loss
     baseline_name = "guessing from the labels' frequencies"
 
     class Options(ObjectiveConfig):
@@ -176,11 +177,12 @@ class ClassifyBase(HeadObjective[RecordT, ExampleT, ClassBatch]):
         self.gamma = options.gamma if options.loss == "focal" else 0.0
         self.weights, self.shift, self.scale = torch.ones(len(self.labels)), 0.0, 1.0
         if self.problem != "regression":
-            self.best_by, self.weights = "macro_f1", torch.tensor(_class_weights(targets, setup))
+            self.weights = torch.tensor(_class_weights(targets, setup))
         elif options.loss == "focal" or options.class_weights not in (None, "none") or len(self.labels) > 1:
             raise ConfigError("Regression has no labels, class weights or focal loss.")
         else:  # a decoder's head has no bias to hold a shift
             values = to_target_array(targets, self.problem, 1)
+            self.best_by = "loss" if self.best_by == "macro_f1" else self.best_by
             self.baseline_name = "always giving the mean"
             self.shift = 0.0 if setup.architecture.causal else float(values.mean())
             self.scale = float(np.sqrt(np.square(values - self.shift).mean())) or 1.0
