@@ -295,7 +295,7 @@ def test_a_requeued_job_does_not_overwrite_its_own_mirror(mirrored, monkeypatch,
     shutil.rmtree("run")
     monkeypatch.setattr("etude.workflows.train.THIS_PROCESS", "the second process")
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
-    assert "Continuing" in command("train", "gpt", *words(mirrored), "train.stop_at=3", "--overwrite").stderr
+    assert "Resuming" in command("train", "gpt", *words(mirrored), "train.stop_at=3", "--overwrite").stderr
 
 
 def test_a_branch_goes_on_without_its_parent(mirrored, twin):

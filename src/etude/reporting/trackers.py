@@ -404,6 +404,9 @@ def _to_mlflow_name(name: str) -> str:
     return re.sub(r"[^/\w.\- ]", "_", name)
 
 
+_RUNS: dict[str, type[TrackedRun]] = {"wandb": WandbRun, "mlflow": MlflowRun}
+
+
 def check_trackers(config: LogConfig) -> None:
     """Raise a `ConfigError` if a tracker's packages are not installed."""
     for name in config.trackers:
@@ -416,5 +419,4 @@ def check_trackers(config: LogConfig) -> None:
 
 def build_trackers(config: Config, folder: RunFolder) -> list[MetricLogger]:
     """Return a metric logger for each of `log.trackers`."""
-    kinds: dict[str, type[TrackedRun]] = {"wandb": WandbRun, "mlflow": MlflowRun}
-    return [Tracker(name, kinds[name], folder) for name in dict.fromkeys(config.log.trackers)]
+    return [Tracker(name, _RUNS[name], folder) for name in dict.fromkeys(config.log.trackers)]
