@@ -228,11 +228,11 @@ def test_a_run_fetches_once_outlasts_an_outage_and_keeps_no_credentials(signed, 
 
         assert f"http://{host}/a.jsonl refused access" in go("a-wrong-secret").stderr
         assert go(SECRET, "train.stop_at=2").returncode == 0
-        assert "Continuing" in go(SECRET, "train.stop_at=4").stderr
+        assert "Resuming" in go(SECRET, "train.stop_at=4").stderr
         assert web.downloads == ["/a.jsonl"]
         web.down = True
         ended = go("a-later-secret")
-        assert "Going on with the copy in the cache" in ended.stderr and "Continuing" in ended.stderr
+        assert "Going on with the copy in the cache" in ended.stderr and "Resuming" in ended.stderr
         assert "Finished 8 steps" in ended.stdout
         assert holding(SECRET) == holding("a-later-secret") == []
         shutil.rmtree("cache")
