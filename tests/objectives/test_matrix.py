@@ -32,7 +32,10 @@ SELECTIONS = {
     "test_activation_checkpointing_changes_nothing": (["electra", "xl", "experts", "transformers"], CASES),
     "test_16_bit_precision_follows_fp32": (["electra", "xl", "experts"], CASES),
     "test_a_row_at_a_time_equals_whole_batch": ((), CASES),
-    "test_layout_may_change_during_a_run": ((), CASES),
+    "test_layout_may_change_during_a_run": (
+        (),
+        [*AWKWARD_CASES, "CarriedState", "debias", "lora", "transformers"],
+    ),
     "test_compiled_follows_eager_and_resumes": ((), AWKWARD_CASES),
 }
 
