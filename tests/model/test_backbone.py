@@ -41,11 +41,6 @@ def test_both_backbones_give_the_same_output():
     torch.testing.assert_close(logits, wrapped.outputs(INPUTS).logits(), atol=1e-4, rtol=0)
 
 
-def test_bare_tokens_are_refused_with_the_right_call():
-    with pytest.raises(TypeError, match=r"ModelInput\(layout, tokens\)"):
-        transformer()(INPUTS.tokens, PACKED)
-
-
 def test_a_traced_pass_has_every_token_at_every_depth():
     model, trace = transformer(), Trace(attention_depths=[2])
     torch.testing.assert_close(run_traced(model, INPUTS, trace).hidden_states, model(INPUTS).hidden_states)

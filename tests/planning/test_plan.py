@@ -190,7 +190,7 @@ def test_one_block_stands_for_those_like_it(tiny, monkeypatch, settings):
     replayed = plan(deep, device="cuda")
     monkeypatch.setattr("etude.planning.dry_run._MIN_LAYERS_TO_REPLAY", 9)
     whole = plan(deep, device="cuda")
-    assert replayed.dry_run_failure is None and whole.rehearsal_failure is None
+    assert replayed.dry_run_failure is None and whole.dry_run_failure is None
     assert replayed.memory.activations == pytest.approx(whole.memory.activations, rel=0.03)
     assert replayed.time.operations == pytest.approx(whole.time.operations, rel=1e-3)
 
