@@ -117,7 +117,7 @@ class _Description:
     """The content of a checkpoint's model file."""
 
     config: dict[str, Any]
-    adapted: bool
+    adapted: bool  # whether it runs on the transformers backend; checkpoints store this name
     tensors: dict[str, str]  # the network's names, and the checkpoint's
     lora: LoRA | None = None
     cloze: dict[str, Any] | None = None
