@@ -19,7 +19,7 @@ CASES["experts"] = ("gpt", {"model.experts": 4, "model.expert_capacity": 0.75})
 # `table` names a function of task_rows. With `base`, the case starts from a model of that recipe.
 # `task` is a table to mix into GLM's text.
 CASES["classify"] = ("gpt", {"objective.name": "classify", "objective.loss": "focal", "table": "classify"})
-CASES["multi-label"] = ("bert", {"objective.name": "classify", "table": "several_labels"})
+CASES["multi-label"] = ("gpt", {"objective.name": "classify", "table": "several_labels"})
 CASES["choice"] = ("gpt", {"objective.name": "choice", "table": "choice"})
 CASES["tag"] = ("bert", {"objective.name": "tag", "table": "tag"})
 CASES["instruct"] = ("gpt", {"objective.name": "instruct", "table": "instruct"})

@@ -473,7 +473,7 @@ def test_search_scores_on_a_frame(tiny):
     options = {"fine_tuning": {"train.steps": 2}, "method": "random", "candidates": 2, "milliseconds": 1000}
     found = etude.search(run, task=pd.DataFrame(ROWS), **options)
     assert found["scored_by"] == "score after fine-tuning"
-    assert etude.search(run, task=with_ids(ROWS), **options) == found
+    assert etude.search(run, task=datasets.Dataset.from_list(ROWS), **options) == found
 
 
 @pytest.mark.slow
