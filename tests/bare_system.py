@@ -54,7 +54,8 @@ def in_use(path):
 
 def guarded(change, replaces=True):
     def guard(path, *target, **options):
-        if caller() != "filelock" and any(map(in_use, (path, *target))):  # it has other code for Windows
+        has_code_for_windows = caller() in ("filelock", "tempfile")
+        if not has_code_for_windows and any(map(in_use, (path, *target))):
             error = PermissionError(errno.EACCES, "The file is being used by another process", str(path))
             error.winerror = 32
             raise error

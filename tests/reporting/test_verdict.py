@@ -198,7 +198,7 @@ class Killed(Callback):
 def test_a_kill_changes_neither_the_verdict_nor_the_means(mixture):
     """The checkpoint of step 3 or 6 falls between two logged lines, and so holds sums that are yet to log."""
     settings = mixture | {"data.test": 0.15, "log.every": 5, "eval.every": 4, "train.steps": 12}
-    settings |= {"checkpoint.every": 3, "callbacks": [{"name": "test_verdict:Killed"}]}
+    settings |= {"checkpoint.every": 3, "callbacks": [{"name": f"{__file__}:Killed"}]}
     whole, armed = train(settings | {"out": "whole"}), write("armed", "")
     typed = {key: json.dumps(value) if isinstance(value, list) else value for key, value in settings.items()}
     assert support.run("train", "gpt", *words(typed), "out=killed").returncode == -signal.SIGKILL
