@@ -201,11 +201,11 @@ def test_one_process_may_offload(tiny):
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", [SHARD, {"parallel.tensor": 2}, {"parallel.expert": 2}], ids=str)
 def test_precision_compilation_and_phases_combine_with_layouts(tiny, layout):
-    settings = tiny | COMMON | {"model.experts": 2, "train.steps": 4, "train.loss_scale": 128}
+    settings = tiny | COMMON | {"model.experts": 2, "train.steps": 4}
     phases = [{"share": 0.5}, {"share": 0.5, "objective.start_from_generator": True}]
     variants = {
         "bf16": ("gpt2", {"train.precision": "bf16"}, 2e-2),
-        "fp16": ("gpt", {"train.precision": "fp16"}, 2e-2),
+        "fp16": ("gpt", {"train.precision": "fp16", "train.loss_scale": 128}, 2e-2),
         "compiled": ("gpt", {"train.compile": True}, 1e-3),
         "phases": ("electra", {"objective.generator_width": 1, "phases": phases}, 1e-4),
     }
