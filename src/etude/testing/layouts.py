@@ -5,19 +5,23 @@ import multiprocessing
 import os
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.multiprocessing.spawn import start_processes
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from etude.config.recipes import read_recipe
 from etude.config.settings import Settings
 from etude.distributed.environment import collect_garbage_rarely
 from etude.distributed.launch import LOOPBACK
+from etude.model.layers import SparseMLP
 from etude.testing.comparing import (
     assert_same_bytes,
     assert_same_metrics,
@@ -50,6 +54,8 @@ LAYOUTS: dict[str, tuple[int, Settings]] = {
 }
 # No world size divides the vocabulary or the batch evenly, and one rank has to run a filler micro-batch.
 _AWKWARD = {"tokenizer.vocab_size": 311, "train.batch_size": 7, "train.micro_batch_size": 3, "eval.every": 3}
+_MIN_ROUTING_MARGIN = 5e-7  # a few times what rounding does to a router's probability
+_MAX_SEEDS = 10
 _TIMEOUT_SECONDS = 1800
 # Importing takes a new process longer than its runs do, so on Linux the ranks are forked from a server.
 _PRELOADED = [__name__, "etude.distributed.fsdp", "etude.runs.sharded_checkpoint", "torch._dynamo"]
@@ -67,10 +73,11 @@ class LayoutCheck:
 
     def expect_same_gradients(self, case: Case) -> None:
         """Expect one step's gradients and metrics, and the exported models, to equal a single process's."""
-        run = self._add(case, "gradient", ONE_GRADIENT, publish=True)
+        settings = self._settings(case, "gradient", ONE_GRADIENT)
+        run = self._add(case.recipe, settings, publish=True)
 
         def check() -> None:
-            alone = self._train_alone(run)
+            alone = _train_alone(case.recipe, settings, "alone", publish=True)
             assert worst_relative_error(gradients(run), gradients(alone)) < 1e-5, run
             assert_same_metrics(run, alone, 1e-5)
             for model in alone.glob("*/model.safetensors"):  # at a learning rate of zero, the initial weights
@@ -81,10 +88,18 @@ class LayoutCheck:
     def expect_same_losses(self, case: Case, optimizer: str = "adamw") -> None:
         """Expect the losses of 20 steps, with gradient clipping, to follow a single process's."""
         changes = {"train.steps": 20, "optim.name": optimizer, "optim.clip": 0.5, "eval.every": 10}
-        run = self._add(case, optimizer, changes)
+        # A token that is torn between two experts goes wherever rounding sends it, and from then on the runs
+        # differ for no fault of the layout. So the seed is the first that leaves one process no such tie.
+        for attempt in range(_MAX_SEEDS):
+            seed = {"seed": attempt} if attempt else {}
+            settings = self._settings(case, optimizer, changes | seed)
+            with _record_routing_margins() as margins:
+                alone = _train_alone(case.recipe, settings, f"alone-{attempt}")
+            if min(margins, default=1) > _MIN_ROUTING_MARGIN:
+                break
+        run = self._add(case.recipe, settings)
 
         def check() -> None:
-            alone = self._train_alone(run)
             for key in ("train/loss", "valid/loss", "test/loss"):
                 assert series(run, key) == pytest.approx(series(alone, key), abs=1e-4, rel=0), run
 
@@ -94,9 +109,9 @@ class LayoutCheck:
         """Expect a paused run with dropout and activation checkpointing to equal an uninterrupted one."""
         short = DROPOUT | {"train.steps": 5}
         recomputed = short | {"train.activation_checkpointing": True}
-        whole = self._add(case, "whole", short)
-        self._add(case, "paused", recomputed | {"train.stop_at": 2})
-        paused = self._add(case, "paused", recomputed)
+        whole = self._add(case.recipe, self._settings(case, "whole", short))
+        self._add(case.recipe, self._settings(case, "paused", recomputed | {"train.stop_at": 2}))
+        paused = self._add(case.recipe, self._settings(case, "paused", recomputed))
         self._checks.append(lambda: assert_same_bytes(paused, whole, exported=False))
 
     def run(self) -> None:
@@ -106,16 +121,37 @@ class LayoutCheck:
         for check in self._checks:
             check()
 
-    def _add(self, case: Case, name: str, changes: Settings, publish: bool = False) -> Path:
-        out, awkward = self._folder / f"{case.name}-{name}", case._replace(common=case.common | _AWKWARD)
-        self._runs.append((case.recipe, awkward.settings(out, self._layout | changes), publish))
-        return out
+    def _settings(self, case: Case, name: str, changes: Settings) -> Settings:
+        awkward = case._replace(common=case.common | _AWKWARD)
+        return awkward.settings(self._folder / f"{case.name}-{name}", self._layout | changes)
 
-    def _train_alone(self, out: Path) -> Path:
-        recipe, settings, publish = next(run for run in self._runs if run[1]["out"] == out)
-        whole = {key: value for key, value in settings.items() if not key.startswith("parallel.")}
-        whole |= {"out": f"{out}-alone", "train.micro_batch_size": None}
-        return train_quietly(recipe, whole, publish).folder
+    def _add(self, recipe: str, settings: Settings, publish: bool = False) -> Path:
+        self._runs.append((recipe, settings, publish))
+        return Path(settings["out"])
+
+
+def _train_alone(recipe: str, settings: Settings, suffix: str, publish: bool = False) -> Path:
+    """Train a layout's run in this process and in whole batches, and return its folder."""
+    whole = {key: value for key, value in settings.items() if not key.startswith("parallel.")}
+    whole |= {"out": f"{settings['out']}-{suffix}", "train.micro_batch_size": None}
+    return train_quietly(recipe, whole, publish).folder
+
+
+@contextmanager
+def _record_routing_margins() -> Iterator[list[float]]:
+    """Record, for each call of a router, the least lead of a chosen expert over one that was not chosen."""
+    margins: list[float] = []
+
+    @torch.no_grad()
+    def record(module: nn.Module, inputs: tuple[Any, ...]) -> None:
+        if isinstance(module, SparseMLP):
+            chosen = module.architecture.experts_per_token
+            ranked = module.router(inputs[0]).softmax(dim=1).sort(descending=True).values  # [tokens, experts]
+            if len(ranked) and chosen < module.architecture.experts:
+                margins.append(float((ranked[:, chosen - 1] - ranked[:, chosen]).min()))
+
+    with register_module_forward_pre_hook(record):
+        yield margins
 
 
 def train_distributed(world_size: int, runs: Sequence[tuple[Any, ...]]) -> None:
