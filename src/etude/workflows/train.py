@@ -43,7 +43,7 @@ from etude.training.micro_batch_size import explain_out_of_memory
 from etude.training.state import count_parameters, list_exports, write_export
 from etude.training.trainer import Trainer
 from etude.utils.files import PICTURES, atomic_folder, display_path, read_json_lines
-from etude.utils.formatting import format_number, to_one_line
+from etude.utils.formatting import format_count, format_number, to_one_line
 from etude.utils.logging import MessageHandler, cancellable, confidential, log_to, logger, silenced
 from etude.utils.metrics import MetricLogger
 from etude.utils.summary import Finding, Summary, Verdict
@@ -370,7 +370,8 @@ def describe_model(objective: Objective[Any, Any]) -> str:
     architecture, counts = objective.setup.architecture, count_parameters(objective)
     experts = f"{architecture.experts} experts, " if architecture.experts else ""
     share = f", of which {counts['trained']:,} train" if counts["trained"] < counts["total"] else ""
+    layers = format_count(architecture.layers, "layer")
     return (
-        f"{architecture.family}, {architecture.layers} layers of hidden size {architecture.hidden}, "
+        f"{architecture.family}, {layers} of hidden size {architecture.hidden}, "
         f"{experts}{counts['total']:,} parameters{share}"
     )
