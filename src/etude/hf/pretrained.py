@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from etude.config.schema import BACKEND_FAMILY, ModelConfig
-from etude.data.labelled.labels import match_head_rows
+from etude.data.labelled.saved_head import match_head_rows
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, ModelError, error_context
 from etude.hf.backend import HFModel

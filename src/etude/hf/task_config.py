@@ -12,7 +12,8 @@ import torch
 from pydantic import Field
 
 from etude.config.settings import StoredInt, validate_stored
-from etude.data.labelled.labels import SavedHead, sort_labels
+from etude.data.labelled.labels import sort_labels
+from etude.data.labelled.saved_head import SavedHead
 from etude.errors import ModelError, error_context
 from etude.hf.limits import FINITE, MAX_LABELS, MAX_POSITIONS, int_between
 from etude.hf.tensor_files import LazyTensor, open_tensors, write_tensors

@@ -17,7 +17,7 @@ from etude.data.io.columns import ColumnChoice, find_unread_texts, to_name_list
 from etude.data.io.rows import Row, is_blank, logging_remarks
 from etude.data.io.sources import Source
 from etude.data.io.tables import load_rows, read_table
-from etude.data.labelled.labels import SavedHead
+from etude.data.labelled.saved_head import SavedHead
 from etude.data.splits import (
     HELD_OUT,
     LEFT_OUT,

@@ -21,7 +21,7 @@ from etude.data.io.cache import Cache
 from etude.data.io.columns import to_name_list
 from etude.data.io.rows import format_names
 from etude.data.labelled.dataset import Record, RowDataset, RowDatasetBuilder
-from etude.data.labelled.labels import match_head_rows
+from etude.data.labelled.saved_head import match_head_rows
 from etude.data.sampler import Bucketed, Feed, Shuffled, Splits, mix_by_tokens
 from etude.errors import ConfigError, DataError, ModelError
 from etude.hf.import_model import SavedModel

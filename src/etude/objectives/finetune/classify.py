@@ -24,7 +24,8 @@ from etude.config.settings import Settings
 from etude.data.collate import collate_rows
 from etude.data.io.rows import format_names
 from etude.data.labelled.dataset import RowDataset
-from etude.data.labelled.labels import Problem, Target, match_head_rows, sort_labels, to_target_array
+from etude.data.labelled.labels import Problem, Target, sort_labels, to_target_array
+from etude.data.labelled.saved_head import match_head_rows
 from etude.data.text.encode import EncodedText, encode_texts
 from etude.errors import ConfigError
 from etude.hf.pretrained import Pretrained
