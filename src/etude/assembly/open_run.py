@@ -167,6 +167,7 @@ class Job:
 
     @property
     def config(self) -> ResolvedConfig:
+        """The run's resolved config."""
         return self.inputs.config
 
     def take_objective(self) -> Objective[Any, Any]:

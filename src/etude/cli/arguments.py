@@ -79,12 +79,15 @@ class Command(TyperCommand):
     """A command with its own help, since typer's differs between versions and shows Python's types."""
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        """Return the arguments and options that the usage line shows."""
         return usage_pieces(self)
 
     def get_short_help_str(self, limit: int = 0) -> str:
+        """Return the help's first sentence, whole, for the list of commands."""
         return first_sentence(self.help or "")
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
+        """Write the arguments and the options, each under its own heading."""
         parameters = [*list_parameters(self), HELP]
         for title, flagged in (("Arguments", False), ("Options", True)):
             with formatter.section(title):

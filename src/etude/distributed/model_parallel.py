@@ -182,6 +182,7 @@ class VocabParallelEmbedding(Embedding):
     group: Any
 
     def forward(self, input: Tensor) -> Tensor:
+        """Look up the ids that this rank holds, give zeros for the others, and all-reduce."""
         rows, here = _vocabulary_split(self).locate(input)
         return sum_over_group(self.group, F.embedding(rows, local_shard(self.weight)) * here[..., None])
 

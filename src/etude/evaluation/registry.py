@@ -98,16 +98,20 @@ class EvalOptions:
 
     @property
     def text(self) -> ColumnChoice:
+        """The choice of the columns that hold the text."""
         return ColumnChoice(self.text_column, "--text-column")
 
     @property
     def audio(self) -> ColumnChoice:
+        """The choice of the column that holds the recordings."""
         return choose_input_column(self.text_column, self.audio_column)
 
     @property
     def label(self) -> ColumnChoice:
+        """The choice of the columns that hold the labels."""
         return ColumnChoice(self.label_column, "--label-column")
 
     @property
     def choices(self) -> ColumnChoice:
+        """The choice of the columns that hold a question's answers to choose from."""
         return ColumnChoice(self.choice_column, "--choice-column")

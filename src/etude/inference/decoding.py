@@ -39,6 +39,7 @@ class Continuation:
     start: int = 0  # the first token that the model still sees
 
     def add(self, token: int) -> None:
+        """Append the next generated token."""
         self.tokens.append(token)
 
     @property
@@ -128,6 +129,7 @@ class Filling:
 
     @property
     def part_a(self) -> list[int]:
+        """The tokens that the model reads in both directions: as much of the masked prompt as fits."""
         return [self.marks.start, *self._text[self._first :]]
 
     @property
@@ -162,14 +164,17 @@ class Filling:
 
     @property
     def text(self) -> str:
+        """The result: the prompt with its blanks filled, or the new text alone if it had no mask."""
         return self._fills[-1].text if self._continues else self.complete_text
 
     @property
     def stable_text(self) -> str:
+        """The start of the result that later tokens cannot change, and so is safe to stream."""
         return self._join(self._fills[-1].stable_text)
 
     @property
     def complete_text(self) -> str:
+        """The result so far, without an unfinished character at its end."""
         return self._join(self._fills[-1].complete_text)
 
     def _join(self, newest: str) -> str:

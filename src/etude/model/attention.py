@@ -78,6 +78,7 @@ class Attention(nn.Module):
 
     @property
     def active_dropout(self) -> float:
+        """The probability of dropping an attention weight, which is zero outside training."""
         return self.dropout if self.training else 0.0
 
     def forward(
@@ -140,6 +141,7 @@ class PaddedMask(NamedTuple):
     query_layout: Layout | None = None  # if only some of the tokens have queries
 
     def attend(self, layer: Attention, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Pad the tokens into rows, attend over them and any cached keys, and flatten the result."""
         layout, query_layout = self.layout, self.query_layout or self.layout
         queries = query_layout.pad_heads(queries)
         keys, values = layout.pad_heads(keys), layout.pad_heads(values)
@@ -156,6 +158,7 @@ class VarlenMask(NamedTuple):
     bounds: Tensor  # [runs + 1] of int32
 
     def attend(self, layer: Attention, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Attend over the flat tokens as they are, with no padding and no mask in memory."""
         longest, causal = self.layout.width, self.layout.causal
         mixed = attend_varlen(queries, keys, values, self.bounds, longest, causal, layer.active_dropout)
         return mixed.flatten(1)
@@ -167,6 +170,7 @@ class BlockwiseMask(NamedTuple):
     layout: Layout
 
     def attend(self, layer: Attention, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Pad the tokens into rows, and attend with the mask of one block of queries at a time."""
         layout = self.layout
         queries, keys, values = map(layout.pad_heads, (queries, keys, values))
         columns = torch.arange(layout.width, device=queries.device).expand(layout.rows, -1)
@@ -196,6 +200,7 @@ class RelativeMask(NamedTuple):
     query_biases: Tensor  # [2, heads, 1, head_dim]: for scoring content, and for scoring distance
 
     def attend(self, layer: Attention, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Attend as Transformer-XL does, over the rows and any memory or cached keys before them."""
         assert layer.distance is not None
         layout = self.layout
         pad = layout.pad_heads if keys.shape[0] == queries.shape[0] else partial(_pad_with_memory, layout)

@@ -28,6 +28,7 @@ class SharedPrefixCache:
         self._layers: dict[int, tuple[Tensor, Tensor]] = {}
 
     def begin(self, layout: Layout) -> Tensor | None:
+        """Return the layout's bias, widened after the first pass so that every token sees the prefix."""
         bias = layout.bias()
         if not self._layers:
             return bias
@@ -35,6 +36,7 @@ class SharedPrefixCache:
         return F.pad(bias, (self._layers[0][0].size(2), 0))
 
     def extend(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Keep the first pass's keys and values, and put them before those of each later row."""
         if layer not in self._layers:
             return self._layers.setdefault(layer, (keys, values))
         earlier_keys, earlier_values = (part.expand(len(keys), -1, -1, -1) for part in self._layers[layer])
@@ -55,6 +57,7 @@ class KeyValueCache:
         self._span = 0
 
     def begin(self, layout: Layout) -> Tensor | None:
+        """Note the slots of the new tokens, and return a bias unless plain causal attention will do."""
         device = layout.positions.device
         slots = layout.pad(layout.positions)[:, :1] + torch.arange(layout.width, device=device)
         self._slots, self._span = slots[:, None, :, None], int(slots.max()) + 1
@@ -63,6 +66,7 @@ class KeyValueCache:
         return torch.where(torch.arange(self._span, device=device) <= self._slots, 0.0, -torch.inf)
 
     def extend(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Write the new keys and values into their slots, and return all slots up to the last in use."""
         if layer not in self._layers:
             shape = (*keys.shape[:2], self.capacity, keys.size(3))
             self._layers[layer] = keys.new_zeros(shape), values.new_zeros(shape)
@@ -102,12 +106,14 @@ class AppendingCache:
         return self.places.size(1)
 
     def begin(self, layout: Layout) -> Tensor:
+        """Return a bias that shows the new tokens the cached ones, and each other as the layout says."""
         visible = torch.cat([self._real[:, None].expand(-1, layout.width, -1), layout.visible()], dim=2)
         self.places = torch.cat([self.places, layout.places()], dim=1)
         self._real = F.pad(self._real, (0, layout.width), value=True)
         return as_bias(visible)
 
     def extend(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Append the new keys and values to the layer's, and return them all."""
         both = torch.stack([keys, values], dim=1).movedim(3, 1)
         self._layers[layer] = both = torch.cat([self._layers.get(layer, both[:, :0]), both], dim=1)
         return both[:, :, 0].transpose(1, 2), both[:, :, 1].transpose(1, 2)

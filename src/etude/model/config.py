@@ -143,6 +143,7 @@ class TransformerConfig:
 
     @property
     def embedding_dim(self) -> int:
+        """The size of a token's embedding, which is the hidden size unless `embedding_size` is set."""
         return self.embedding_size or self.hidden
 
     def has_experts(self, layer: int) -> bool:

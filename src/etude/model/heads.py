@@ -26,6 +26,7 @@ class TaskNetwork(Network, ABC):
 
     @property
     def task(self) -> TaskConfig:
+        """The task that the head was made for, with its labels."""
         assert self.architecture.task is not None
         return self.architecture.task
 
@@ -128,6 +129,7 @@ class LayerMix(nn.Module):
         self.bias = nn.Parameter(torch.zeros(depths))
 
     def forward(self, states: Tensor) -> Tensor:
+        """Average the depths, with weights that are a softmax of one learned number for each."""
         # What the layers share would cancel in the weights' gradient, and leave only its rounding.
         shared = states.mean(dim=1).detach()
         return shared + ((states - shared[:, None]) * self.bias.softmax(dim=0)[:, None]).sum(dim=1)

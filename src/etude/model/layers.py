@@ -33,9 +33,10 @@ class Linear(nn.Linear):
     """A linear layer that is not initialised, and has a faster path on a CPU."""
 
     def reset_parameters(self) -> None:
-        pass
+        """Do nothing: the weights are drawn or loaded later, once the layer is on its device."""
 
     def forward(self, input: Tensor) -> Tensor:
+        """Map [..., in_features] to [..., out_features]."""
         return linear(input, self.weight, self.bias)
 
 
@@ -59,7 +60,7 @@ class Embedding(nn.Embedding):
     """An embedding that is not initialised."""
 
     def reset_parameters(self) -> None:
-        pass
+        """Do nothing: the weights are drawn or loaded later, once the layer is on its device."""
 
     @contextmanager
     def sparse_if_tied(self, head: nn.Linear) -> Iterator[None]:
@@ -79,6 +80,7 @@ class Dropout(nn.Dropout):
     """Dropout that can add its result to a residual in the same pass."""
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        """Drop out elements of `input` while training, and add `residual` if there is one."""
         return dropout(input, self.p if self.training else 0.0, residual)
 
 
@@ -88,6 +90,7 @@ class RMSNorm(nn.RMSNorm):
     eps: float
 
     def forward(self, x: Tensor) -> Tensor:
+        """Normalise the last dimension, and scale it."""
         return rms_norm(x, self.weight, self.eps)
 
 
@@ -109,6 +112,7 @@ class MLP(nn.Module):
         self.activation = ACTIVATIONS[config.activation]
 
     def forward(self, x: Tensor) -> Tensor:
+        """Map [tokens, hidden] to the same shape, through the wider inner layer."""
         if self.gate is None:
             return self.down(self.activation(self.up(x)))
         return self.down(self.activation(self.gate(x)) * self.up(x))
@@ -133,6 +137,7 @@ class StackedLinear(nn.Module):
         self.bias = nn.Parameter(torch.empty(experts, outputs)) if bias else None
 
     def forward(self, x: Tensor, counts: list[int]) -> Tensor:
+        """Apply each expert's layer to its consecutive `counts[expert]` rows of `x`."""
         return self.project(x, counts, self.bias)
 
     def project(self, x: Tensor, counts: list[int], bias: Tensor | None) -> Tensor:

@@ -85,6 +85,7 @@ class LowRank(nn.Module):
         self.up = Linear(lora.rank, outputs, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Return what to add to the frozen layer's output for the input `x`."""
         return self.up(self.down(self.dropout(x)) * self.scale)
 
 

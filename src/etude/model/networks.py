@@ -60,6 +60,7 @@ class Network(nn.Module, ABC):
 
     @property
     def device(self) -> torch.device:
+        """The device that holds the parameters."""
         return next(self.parameters()).device
 
     @property
@@ -79,6 +80,7 @@ class Network(nn.Module, ABC):
 
     @property
     def blocks(self) -> list[nn.Module]:
+        """All of the backbone's blocks in order, whichever group they belong to."""
         return [block for group in self.backbone.block_groups() for block in group]
 
     @property

@@ -67,6 +67,7 @@ class SearchSpace:
 
     @property
     def axes(self) -> tuple[Sequence[object], ...]:
+        """The choices of layers, hidden size, feed-forward size and attention, in that order."""
         return self.layers, self.hidden, self.ffn, self.attention
 
     def at(self, indices: Sequence[int]) -> Shape:

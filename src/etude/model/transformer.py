@@ -53,7 +53,7 @@ class Transformer(nn.Module):
         )
 
     def block_groups(self) -> list[list[nn.Module]]:
-
+        """Return the blocks as one group, since there is a single stack of them."""
         return [list(self.blocks)]
 
     def own_layers(self) -> Layers:

@@ -158,6 +158,7 @@ class Objective(AssemblyHooks, TrainingHooks, EvaluationHooks, nn.Module, ABC, G
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
+        """The tokenizer of the run's data."""
         return self.setup.corpus.tokenizer
 
     @classmethod

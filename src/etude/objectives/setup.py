@@ -114,10 +114,12 @@ class Setup:
 
     @property
     def seq_len(self) -> int:
+        """The most tokens in a row, which is `data.seq_len`."""
         return self.config.data.seq_len
 
     @property
     def batch_size(self) -> int:
+        """The rows in one step over all ranks, which is `train.batch_size`."""
         return self.config.train.batch_size
 
     @property

@@ -39,6 +39,7 @@ class Memory:
 
     @property
     def total(self) -> int:
+        """The bytes on the rank's device, without those that are offloaded to the host."""
         return sum(astuple(self)) - self.on_host
 
 

@@ -50,6 +50,7 @@ class Strategy:
 
     @property
     def data_parallel_size(self) -> int:
+        """The number of ranks that train on different rows. Tensor-parallel ranks share theirs."""
         return self.processes // self.tensor
 
     @property

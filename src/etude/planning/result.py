@@ -68,6 +68,7 @@ class Plan:
 
     @property
     def micro_batch_size(self) -> int:
+        """The micro-batch size of the first phase."""
         return self.phases[0].micro_batch_size
 
     def as_dict(self) -> dict[str, Any]:

@@ -249,10 +249,12 @@ class StoredRun:
 
     @cached_property
     def starts_and_stops(self) -> list[Event]:
+        """The events of the run's life, in order and without its warnings."""
         return [event for event in self.events if event.event != "warning"]
 
     @cached_property
     def starts(self) -> list[Event]:
+        """The event of the first start, and one for each resume."""
         return [event for event in self.events if event.event == "started"]
 
     @cached_property
@@ -315,10 +317,12 @@ class StoredRun:
 
     @property
     def tokens(self) -> float:
+        """The tokens trained on: by the summary, or by the last logged step if there is none yet."""
         return self.summary.tokens if self.summary else self["train/tokens"].last(0)
 
     @property
     def parameters(self) -> dict[str, int]:
+        """The `total` and the `trained` number of parameters, or nothing if the run has not started."""
         return self.starts[-1].parameters if self.starts else {}
 
     @cached_property

@@ -56,6 +56,7 @@ class RunFolder:
 
     @property
     def exists(self) -> bool:
+        """Whether the folder holds a run."""
         return files.is_run_folder(self.path)
 
     @property
@@ -79,6 +80,7 @@ class RunFolder:
 
     @property
     def finished(self) -> bool:
+        """Whether the run's summary says that it trained to its end."""
         summary = self.summary() if self.begun else None
         return summary is not None and summary.status == "finished"
 

@@ -195,6 +195,7 @@ class ClozeTask:
 
     @cached_property
     def pattern(self) -> Pattern:
+        """The pattern, parsed from its text."""
         return Pattern(self.text, "objective.pattern")
 
     @property

@@ -58,6 +58,7 @@ class OneProcess:
         return run
 
     def test_it_learns(self, run: Train) -> None:
+        """Forty steps take at least a quarter off the validation loss."""
         result = run("run", {"train.steps": 40, "model.init": None})
         assert result.metrics["valid/loss"] < 0.75 * series(result, "initial/loss")[1]
 
@@ -72,12 +73,14 @@ class OneProcess:
         assert_same_bytes(run("paused", settings), whole, exported=False)
 
     def test_accumulated_equals_whole_batch(self, run: Train, micro_batch_size: int = 3) -> None:
+        """Gradient accumulation gives the gradients and metrics of one whole batch."""
         split = {"train.micro_batch_size": micro_batch_size}
         whole, parts = run("whole", ONE_GRADIENT), run("parts", ONE_GRADIENT | split)
         assert worst_relative_error(gradients(parts), gradients(whole)) < 1e-5
         assert_same_metrics(run("parts-longer", split), run("whole-longer"), 1e-4)
 
     def test_activation_checkpointing_changes_nothing(self, run: Train) -> None:
+        """Activations are really recomputed, and the run ends in the same bits, with dropout."""
         in_backward, tracker = list[bool](), ModuleTracker()
 
         def record(module: torch.nn.Module, _: object) -> None:
@@ -92,6 +95,7 @@ class OneProcess:
         assert sum(in_backward) >= kept.steps
 
     def test_16_bit_precision_follows_fp32(self, run: Train) -> None:
+        """In bf16 and fp16, losses and the gradient norm are close to fp32's but not equal."""
         short: Settings = {"train.steps": 3}
         full = run("full", short)
         for precision, scale in (("bf16", {}), ("fp16", {"train.loss_scale": 128})):
@@ -102,6 +106,7 @@ class OneProcess:
             assert norm == pytest.approx(series(full, "train/grad_norm")[1], rel=0.05)
 
     def test_its_model_reloads(self, run: Train) -> None:
+        """The checkpoint and the exported model both load with the weights that were trained."""
         result = run("run", publish=True)
         checkpoint, weights = find_checkpoint(result), load_tensors(result, "weights")
         names = json.loads((checkpoint / MODEL_FILE).read_bytes())["tensors"]
@@ -126,10 +131,12 @@ class Matrix(OneProcess):
     layouts: ClassVar[Sequence[str]] = ("replicas", "shards", "tensor", "expert")  # any of `LAYOUTS`
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        """Run the layout test once for each of the class's `layouts`."""
         if "layout" in metafunc.fixturenames:
             metafunc.parametrize("layout", self.layouts)
 
     def test_a_layout_follows_one_process_and_resumes(self, case: Case, layout: str, tmp_path: Path) -> None:
+        """Several ranks give one process's gradients and losses, and resume exactly."""
         trial = LayoutCheck(layout, tmp_path)
         trial.expect_same_gradients(case)
         trial.expect_same_losses(case)

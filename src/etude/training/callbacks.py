@@ -34,10 +34,12 @@ class Run:
 
     @property
     def step(self) -> int:
+        """The number of steps taken so far."""
         return self._progress.step
 
     @property
     def tokens(self) -> int:
+        """The number of tokens trained on so far, over all ranks."""
         return self._progress.tokens
 
     @property

@@ -33,6 +33,7 @@ class MicroBatch(NamedTuple):
 
     @property
     def weight(self) -> float:
+        """The factor for this pass's loss: zero for filler, so that it adds no gradient."""
         return 1.0 if self.rows else 0.0
 
 

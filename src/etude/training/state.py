@@ -67,6 +67,7 @@ class Progress:
 
     @property
     def updates(self) -> int:
+        """The number of steps that changed the weights, which leaves out the skipped ones."""
         return self.step - self.skipped_steps
 
     def enter_phase(self, phase: int) -> "Progress":

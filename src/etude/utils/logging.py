@@ -67,6 +67,7 @@ class MessageHandler(logging.Handler):
         self._take = take
 
     def emit(self, record: logging.LogRecord) -> None:
+        """Pass the record's text to the function."""
         self._take(record.getMessage())
 
 

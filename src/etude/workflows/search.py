@@ -175,6 +175,7 @@ class FineTunedScore:
 
     @property
     def recipe(self) -> Recipe:
+        """The recipe of the short run, with the user's settings over its defaults."""
         return load_recipe("classify").with_overrides(merge(_FINE_TUNING, self.settings))
 
     def __call__(self, shape: Shape) -> float:

@@ -359,6 +359,7 @@ class ClipSlice(NamedTuple):
 
     @property
     def length(self) -> int:
+        """The number of stacked frames in the range."""
         return self.stop - self.start
 
     def chunks(self, longest: int) -> list["ClipSlice"]:

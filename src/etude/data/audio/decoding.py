@@ -46,6 +46,7 @@ class AudioFile(NamedTuple):
 
     @property
     def precomputed(self) -> bool:
+        """Whether it is a file of features, which needs no decoding."""
         return isinstance(self.content, Path) and is_precomputed(self.content)
 
 
@@ -60,6 +61,7 @@ class AudioInfo(NamedTuple):
 
     @property
     def seconds(self) -> float:
+        """The duration, in seconds."""
         return self.samples / self.rate
 
     @property
@@ -184,6 +186,7 @@ def _reader_class() -> Any:
             return False
 
         def can_seek(self) -> bool:
+            """Return whether the file really allows seeking, and its length is known."""
             return plain.seekable(self) and self.frames < _UNKNOWN_LENGTH
 
     return Reader

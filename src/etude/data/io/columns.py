@@ -41,6 +41,7 @@ class ColumnChoice(NamedTuple):
 
     @property
     def names(self) -> list[str]:
+        """The chosen columns as a list, which is empty if the user chose none."""
         return to_name_list(self.columns)
 
     def with_default(self, columns: Names, row: Row) -> "ColumnChoice":

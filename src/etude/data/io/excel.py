@@ -119,6 +119,7 @@ def _load_workbook(file: IO[bytes], values: bool) -> Any:
 
     class Reader(ExcelReader):  # type: ignore[misc]
         def read_strings(self) -> None:
+            """Read the workbook's table of shared texts, leaving their escapes as they are."""
             part = self.package.find(SHARED_STRINGS)
             if part is None:
                 return

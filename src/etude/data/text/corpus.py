@@ -55,6 +55,7 @@ class TextDataset(Dataset):
 
     @property
     def train_tokens(self) -> int:
+        """The number of training tokens in all sources together."""
         return sum(self.train_sizes().values())
 
     def train_sizes(self) -> dict[str, int]:

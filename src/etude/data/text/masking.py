@@ -175,6 +175,7 @@ class SpanMasker:
 
     @cached_property
     def marks(self) -> InfillTokens:
+        """The ids of the tokenizer's special tokens for infilling."""
         return InfillTokens.of(self.tokenizer)
 
     def __call__(self, text: Ids, mode: InfillMode, random: Random) -> TokenRow:

@@ -82,6 +82,7 @@ class TextSource:
 
     @property
     def length(self) -> int:
+        """The size of the source, in characters."""
         return self.size["characters"]
 
     @cached_property
@@ -174,6 +175,7 @@ class TokenSource:
 
     @property
     def length(self) -> int:
+        """The size of the source, in tokens."""
         return sum(map(len, self._stores))
 
     @cached_property

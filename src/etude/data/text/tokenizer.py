@@ -143,6 +143,7 @@ class Tokenizer:
 
     @cached_property
     def is_wordpiece(self) -> bool:
+        """Whether it splits words with WordPiece, as BERT's tokenizer does."""
         return isinstance(self.backend.model, tokenizers.models.WordPiece)
 
     def includes(self, other: "Tokenizer") -> bool:
@@ -271,6 +272,7 @@ class NoTokenizer(Tokenizer):
 
     @property
     def backend(self) -> Any:  # type: ignore[override]
+        """Raise an error, so that any attempt to encode text says why it cannot be done."""
         raise ModelError("The model reads audio, not text.")
 
     @property

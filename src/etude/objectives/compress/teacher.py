@@ -68,6 +68,7 @@ class Projection(nn.Linear):
             nn.init.normal_(self.weight, std=0.5 * self.in_features**-0.5, generator=generator)
 
     def forward(self, input: Tensor) -> Tensor:
+        """Map [tokens, student's hidden] to [tokens, teacher's hidden]."""
         return F.linear(input, self.weight[:, : input.size(1)], self.bias)
 
 

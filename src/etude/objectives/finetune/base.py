@@ -52,10 +52,12 @@ class Sized(Protocol):
     """An example that knows its length in tokens, and whether it was cut to fit."""
 
     @property
-    def tokens(self) -> int: ...
+    def tokens(self) -> int:
+        """The number of tokens that the model reads for this example."""
 
     @property
-    def truncated(self) -> bool: ...
+    def truncated(self) -> bool:
+        """Whether any of the example was cut to fit."""
 
 
 Example = TypeVar("Example", bound=Sized)
@@ -213,10 +215,12 @@ class Utterance(NamedTuple):
 
     @property
     def tokens(self) -> int:
+        """The number of frames that the model reads."""
         return min(self.clip_slice.length, self.max_frames or self.clip_slice.length)
 
     @property
     def truncated(self) -> bool:
+        """Whether the slice has more frames than the model reads."""
         return self.tokens < self.clip_slice.length
 
     def crop(self, stream: Stream) -> ClipSlice:

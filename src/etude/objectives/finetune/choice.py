@@ -34,10 +34,12 @@ class Example(NamedTuple):
 
     @property
     def tokens(self) -> int:
+        """The number of tokens that the model reads for this example."""
         return sum(len(choice.ids) for choice in self.choices)
 
     @property
     def truncated(self) -> bool:
+        """Whether any of its text was cut to fit."""
         return any(choice.truncated for choice in self.choices)
 
 
@@ -100,6 +102,7 @@ class Choice(HeadObjective[Question, Example, ChoiceBatch]):
         return Output({"loss": loss}, {"right": right, "truncated": batch.truncated})
 
     def baseline_output(self, batch: ChoiceBatch) -> Output:
+        """Score a uniform guess among each question's choices."""
         choices = torch.bincount(batch.slots // batch.max_choices).float()
         tallies = {"right": chance_tally(choices), "truncated": batch.truncated}
         return Output({"loss": choices.log().sum()}, tallies)

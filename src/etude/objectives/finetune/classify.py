@@ -55,7 +55,8 @@ class HasTarget(Protocol):
     """A record or an example with a class, several labels or a number to predict."""
 
     @property
-    def target(self) -> Target: ...
+    def target(self) -> Target:
+        """The class, labels or number to predict."""
 
 
 class SizedWithTarget(HasTarget, Sized, Protocol):
@@ -74,10 +75,12 @@ class Example(NamedTuple):
 
     @property
     def tokens(self) -> int:
+        """The number of tokens that the model reads for this example."""
         return len(self.encoded.ids)
 
     @property
     def truncated(self) -> bool:
+        """Whether any of its text was cut to fit."""
         return self.encoded.truncated
 
 
@@ -242,6 +245,7 @@ class ClassifyBase(HeadObjective[RecordT, ExampleT, ClassBatch]):
         return Output({"loss": losses.sum()}, tallies | {"truncated": batch.truncated})
 
     def baseline_output(self, batch: ClassBatch) -> Output | None:
+        """Score a predictor that gives every row the training data's label frequencies or mean."""
         priors = self.priors.to(batch.targets.device)
         output = self.judged(priors.expand(len(batch.targets), -1), batch)
         guesses = baseline_tallies(priors, batch.targets, self.problem)

@@ -66,6 +66,7 @@ class Example(NamedTuple):
 
     @property
     def truncated(self) -> bool:
+        """Whether any of its text was cut to fit."""
         return self.blank.truncated
 
 

@@ -59,6 +59,7 @@ class Example(NamedTuple):
 
     @property
     def tokens(self) -> int:
+        """The number of tokens that the model reads for this example."""
         return len(self.ids) - 1
 
 
@@ -199,6 +200,7 @@ class Instruct(TaskObjective[ChatRecord, Example, InstructBatch]):
         return Output({"loss": loss.total}, {"truncated": batch.truncated})
 
     def baseline_output(self, batch: InstructBatch) -> Output | None:
+        """Score a unigram model on the answers' tokens."""
         loss = self._unigram.loss(batch.inputs.targets)
         return Output({"loss": loss.total}, {"truncated": batch.truncated})
 

@@ -50,6 +50,7 @@ class Example(NamedTuple):
 
     @property
     def tokens(self) -> int:
+        """The number of tokens that the model reads for this example."""
         return sum(len(window.ids) for window in self.windows)
 
 
@@ -119,6 +120,7 @@ class Tag(HeadObjective[TaggedText, Example, TagBatch]):
         return self._to_output(self.model.scores(batch.inputs).float(), batch)
 
     def baseline_output(self, batch: TagBatch) -> Output:
+        """Score a predictor that gives every word the training data's tag frequencies."""
         priors = self._log_priors.to(batch.targets.device)
         return self._to_output(priors.expand(len(batch.targets), -1), batch)
 

@@ -99,6 +99,7 @@ class Causal(Objective[Passage, CausalBatch]):
         return Output({"loss": loss.total}, self.tallies(batch, loss), carried)
 
     def baseline_output(self, batch: CausalBatch) -> Output | None:
+        """Score a unigram model of the training text."""
         loss = self.setup.unigram.loss(batch.targets)
         return Output({"loss": loss.total}, self.tallies(batch, loss))
 

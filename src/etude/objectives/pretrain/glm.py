@@ -229,6 +229,7 @@ class Glm(Objective[Sample | TokenRow, GlmBatch]):
         return _to_output(batch, loss)._replace(carried=carried)
 
     def baseline_output(self, batch: GlmBatch) -> Output | None:
+        """Score a unigram model on the blanks' tokens."""
         return _to_output(batch, self._unigram.loss(batch.inputs.targets))
 
     @cached_property

@@ -251,6 +251,7 @@ class Acoustic(TaskObjective[AudioRecord, Utterance, AcousticBatch]):
         return self._to_output(self.model.outputs(batch.inputs).values.float(), batch)
 
     def baseline_output(self, batch: AcousticBatch) -> Output | None:
+        """Score a predictor that always gives the mean frame."""
         return self._to_output(self._mean_frame.to(batch.targets.device), batch)
 
     @cached_property

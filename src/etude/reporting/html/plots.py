@@ -75,6 +75,7 @@ class Chart(NamedTuple):
 
     @property
     def legend(self) -> dict[str, str]:
+        """The legend of the first view, which the chart shows for all of them."""
         return next(iter(self.views.values())).legend
 
 
