@@ -30,6 +30,7 @@ from etude.hf.tensor_files import (
 from etude.model.config import CHOICE, CLASSIFICATION, TransformerConfig
 from etude.model.networks import NativeNetwork
 from etude.tasks.registry import TASKS
+from etude.utils.formatting import format_count
 
 INHERITANCE = "etude_inheritance"  # a field of the configs that runs store, and of no model folder's
 _DROPOUT_FIELD = re.compile(r".*(dropout(_prob|_rate)?|pdrop)")
@@ -270,9 +271,8 @@ def _check_depth(model: Any, unused: Iterable[str]) -> None:
         if found and found[1] in lists:
             spare = getattr(model.config, "num_nextn_predict_layers", 0)  # which are never run
             if int(found[2]) >= lists[found[1]] + (spare if isinstance(spare, int) else 0):
-                raise ModelError(
-                    f"The weights have {name}, but config.json gives only {lists[found[1]]} layers."
-                )
+                layers = format_count(lists[found[1]], "layer")
+                raise ModelError(f"The weights have {name}, but config.json gives only {layers}.")
 
 
 def _auto_class(kind: str, config: Mapping[str, Any], hf_config: Any) -> Any:

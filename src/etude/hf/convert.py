@@ -23,6 +23,7 @@ from etude.model.lazy_weights import Source, build_on_meta, defer
 from etude.model.lora import base_parameters, merge_lora
 from etude.model.networks import NativeNetwork, Network
 from etude.tasks.registry import network_class
+from etude.utils.formatting import format_count
 
 _LEGACY_LEAVES = {"gamma": "weight", "beta": "bias"}  # from TensorFlow's BERT
 
@@ -143,7 +144,8 @@ def check_depth(config: Mapping[str, Any], tensors: Iterable[str]) -> None:
     saved_layers = layers + (max(spare, 0) if isinstance(spare, int) else 0)
     for name in tensors:
         if (family.find_block_index(name) or 0) >= saved_layers:
-            raise ModelError(f"The weights have {name}, but config.json gives only {layers} layers.")
+            given = format_count(layers, "layer")
+            raise ModelError(f"The weights have {name}, but config.json gives only {given}.")
 
 
 class _ParameterMapping(NamedTuple):

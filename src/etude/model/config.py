@@ -5,6 +5,7 @@ from typing import Literal
 
 from etude.config.schema import ModelConfig
 from etude.errors import ConfigError
+from etude.utils.formatting import format_count
 
 CLASSIFICATION, CHOICE, TAGGING = "classification", "choice", "tagging"  # kinds of heads: see `etude.tasks`
 MIX = "mix"  # for `layer`: a learned mixture of all the layers
@@ -193,9 +194,11 @@ def with_expert_options(architecture: TransformerConfig, model: ModelConfig) -> 
     per_token = model.experts_per_token or min(experts, architecture.experts_per_token)
     every = model.expert_every or architecture.expert_every
     if per_token > experts:
-        raise ConfigError(f"model.experts_per_token={per_token}, but there are only {experts} experts.")
+        available = format_count(experts, "expert")
+        raise ConfigError(f"model.experts_per_token={per_token}, but the model has only {available}.")
     if every > architecture.layers:
-        raise ConfigError(f"model.expert_every={every}, but the model has only {architecture.layers} layers.")
+        available = format_count(architecture.layers, "layer")
+        raise ConfigError(f"model.expert_every={every}, but the model has only {available}.")
     return replace(
         architecture,
         experts=experts,

@@ -368,7 +368,7 @@ def describe_data(objective: Objective[Any, Any]) -> str:
 def describe_model(objective: Objective[Any, Any]) -> str:
     """Return a line on the model's family, shape and parameters."""
     architecture, counts = objective.setup.architecture, count_parameters(objective)
-    experts = f"{architecture.experts} experts, " if architecture.experts else ""
+    experts = f"{format_count(architecture.experts, 'expert')}, " if architecture.experts else ""
     share = f", of which {counts['trained']:,} train" if counts["trained"] < counts["total"] else ""
     layers = format_count(architecture.layers, "layer")
     return (
