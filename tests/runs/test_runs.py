@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import threading
 import time
 from pathlib import Path
 
@@ -11,7 +12,9 @@ import yaml
 
 import etude
 from etude.assembly import defaults
+from etude.extend import Callback
 from etude.runs import checkpoint_writer
+from etude.runs.record import History
 
 import support
 from support import assert_same_bytes, checkpoint_steps, find_checkpoint, load_tensors, series, train, write
@@ -288,3 +291,33 @@ def test_a_run_is_not_part_of_its_own_data_and_follows_a_renamed_file(tiny, stor
     folder = train(tiny | {"data.train": "**/*.jsonl", "train.stop_at": 1}).folder
     assert train(tiny | {"data.train": "**/*.jsonl", "train.stop_at": 2}).folder == folder
     assert train(tiny | {"data.train": Path("first.jsonl").rename("second.jsonl")}).folder == folder
+
+
+class EndsAbruptly(Callback):
+    by_ctrl_c: bool
+
+    def after_step(self, run, metrics):
+        if run.step == 3:
+            raise KeyboardInterrupt if self.by_ctrl_c else SystemExit
+
+
+@pytest.mark.parametrize("ending", [SystemExit, KeyboardInterrupt])
+def test_a_save_that_an_abrupt_end_left_running_does_not_race_the_next_start(tiny, monkeypatch, ending):
+    checksum, may_finish = checkpoint_writer.sync_and_checksum, threading.Event()
+
+    def held(folder, paths):
+        may_finish.wait()
+        return checksum(folder, paths)
+
+    monkeypatch.setattr(checkpoint_writer, "sync_and_checksum", held)
+    settings = tiny | {"out": "run", "checkpoint.every": 2}
+    if ending is SystemExit:
+        threading.Timer(1, may_finish.set).start()
+    with pytest.raises(ending):
+        train(settings, callbacks=EndsAbruptly(by_ctrl_c=ending is KeyboardInterrupt))
+    # Only a second Ctrl-C does not wait for the save.
+    assert checkpoint_steps("run") == ([2] if ending is SystemExit else [])
+    threading.Timer(0.5, may_finish.set).start()
+    train(settings)
+    events = History(Path("run/etude-history.jsonl")).events()
+    assert [event["step"] for event in events if event["event"] == "started"] == [0, 2]

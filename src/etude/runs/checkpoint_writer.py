@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,9 +49,8 @@ class AsyncCheckpointWriter:
         """Begin to write; call `finish` first. Once it is written, prune old unprotected checkpoints."""
         if contents.live:
             self._read.clear()
-        args = ([contents], step, protected)  # in a list that the thread empties, to free the tensors early
-        self._thread = threading.Thread(target=self._write_checkpoint, args=args, name="save", daemon=True)
-        self._thread.start()
+        handed = [contents]  # in a list that the thread empties, to free the tensors early
+        self._thread = self._folder.start_writer(partial(self._write_checkpoint, handed, step, protected))
 
     def wait_until_read(self) -> None:
         """Block until the run's own tensors have been read, and may change again."""

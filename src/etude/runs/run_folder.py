@@ -1,7 +1,9 @@
 """A run folder: its files, and the lock that keeps it to one command at a time."""
 
+import os
 import shutil
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -139,9 +141,21 @@ class RunFolder:
             if later > step:
                 remove_run_files(self.checkpoints.at(later).path)
 
+    def start_writer(self, write: Callable[[], None]) -> threading.Thread:
+        """Start a thread that writes into the folder, and that `locked` will wait for."""
+        thread = threading.Thread(target=write, name=self._writer_name, daemon=True)
+        thread.start()
+        return thread
+
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Hold the folder's lock for the block. Folders made for a run that never began are removed."""
+        """Hold the folder's lock for the block. Folders made for a run that never began are removed.
+
+        In a process that outlives its commands, such as a notebook, an interrupted one may still be saving.
+        """
+        for thread in threading.enumerate():
+            if thread.name == self._writer_name and thread.is_alive():
+                thread.join()
         created = [path for path in (self.path, *self.path.parents) if not path.exists()]
         lock = FileLock(self.path / LOCK_FILE)
         try:
@@ -162,6 +176,10 @@ class RunFolder:
                     for path in created:
                         path.rmdir()
             lock.release()
+
+    @property
+    def _writer_name(self) -> str:
+        return f"save {os.path.realpath(self.path)}"
 
     def _current_paths(self) -> list[Path]:
         return self._own_paths(self.record().exports) if self.exists else []

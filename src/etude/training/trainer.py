@@ -139,6 +139,9 @@ class Trainer:
                 self.checkpoints.wait_after_failure()
                 self.recorder.record_crash(error)
                 raise
+            except SystemExit:  # from a callback or an objective. Only a second Ctrl-C abandons a save.
+                self.checkpoints.wait_after_failure()
+                raise
             self._restart(restart)
 
     def _train_phase(self) -> Pause | Spike | None:
