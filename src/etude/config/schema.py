@@ -219,6 +219,9 @@ class ModelConfig(Section):
     started on adjacent tokens. Default: by the family."""
     freeze: Natural | Literal["embeddings", "all"] | None = None
     """What to freeze of model.pretrained: embeddings; those and this many blocks; or all but the head."""
+    quantize: Literal["nf4"] | None = None
+    """Keep the frozen linear layers of model.pretrained, and of a teacher, in 4 bits. With model.lora.rank
+    that is QLoRA. It needs the `quantize` extra."""
     train_tokens: Texts | None = None
     """Tokens whose rows of the embedding and the output layer train even under model.lora or model.freeze.
     Default: those that model.pretrained never learned, such as a base model's chat turn markers."""
