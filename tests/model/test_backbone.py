@@ -61,11 +61,14 @@ def test_auxiliary_losses_are_collected_only_from_the_backbones_asked_for():
 def test_the_variable_length_mask_describes_the_same_attention(monkeypatch):
     calls = []
 
-    def each_run_alone(queries, keys, values, bounds, longest, causal, dropout):
+    def each_run_alone(queries, keys, values, bounds, longest, causal, dropout, scale, window):
         calls.append(bounds.tolist())
-        assert longest >= bounds.diff().max() and not dropout
+        assert longest >= bounds.diff().max() and not dropout and not window
         runs = [[x[a:b].transpose(0, 1) for x in (queries, keys, values)] for a, b in pairwise(bounds)]
-        mixed = [F.scaled_dot_product_attention(*run, is_causal=causal, enable_gqa=True) for run in runs]
+        mixed = [
+            F.scaled_dot_product_attention(*run, is_causal=causal, scale=scale, enable_gqa=True)
+            for run in runs
+        ]
         return torch.cat(mixed, dim=1).transpose(0, 1)
 
     model = transformer()

@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
@@ -18,11 +19,28 @@ from etude.model.cache import AppendingCache, Cache, XLMemory
 from etude.model.config import TransformerConfig
 from etude.model.layers import BranchOutput, Linear, make_norm, wave_angles
 from etude.model.layout import QUERIES_IN_A_BLOCK, Layout, as_bias, select
-from etude.ops.attention import attend, attend_varlen, has_varlen_kernel
+from etude.ops.attention import BLOCK, attend, attend_varlen, has_varlen_kernel
 from etude.ops.dispatch import eager_on_cpu
 from etude.ops.layers import Rotation, rotate
 
 _WORTHWHILE = 0.7  # a smaller padded view is taken if it leaves at most this share of the scores
+_BLOCKS_IN_A_WINDOW = 4  # more would score fewer keys in vain, but each key would get more partial gradients
+
+
+class AttentionLayer(Protocol):
+    """What a mask needs to know of the layer that attends."""
+
+    @property
+    def index(self) -> int:
+        """The layer's place in the model, under which a cache keeps its keys."""
+
+    @property
+    def scale(self) -> float:
+        """The factor on the scores."""
+
+    @property
+    def active_dropout(self) -> float:
+        """The probability of dropping an attention weight."""
 
 
 class AttentionMask(Protocol):
@@ -32,7 +50,7 @@ class AttentionMask(Protocol):
     def layout(self) -> Layout:
         """The batch's own layout, or the smaller padded view of it that attention runs on."""
 
-    def attend(self, layer: "Attention", queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def attend(self, layer: AttentionLayer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Take [tokens, heads, head_dim] tensors, and return [queries, heads * head_dim]."""
 
 
@@ -66,7 +84,7 @@ class Attention(nn.Module):
         super().__init__()
         hidden, head_dim, bias = config.hidden, config.head_dim, config.qkv_bias
         self.index, self.head_dim, self.qk_norm = index, head_dim, config.qk_norm
-        self.dropout = config.attention_dropout
+        self.dropout, self.scale = config.attention_dropout, head_dim**-0.5
         self.query = Linear(hidden, config.heads * head_dim, bias)
         self.key = Linear(hidden, config.kv_heads * head_dim, bias)
         self.value = Linear(hidden, config.kv_heads * head_dim, bias)
@@ -122,14 +140,27 @@ class Attention(nn.Module):
 def choose_mask(layout: Layout, cache: Cache | None, head_dim: int) -> AttentionMask:
     """Describe the layout's mask in the form that the fastest kernel for it takes."""
     if cache is not None:
-        return PaddedMask(layout, cache.begin(layout), cache)
+        cache = cache.for_window(layout.window) if layout.window else cache
+        bias = cache.begin(layout)
+        if cache.is_empty and layout.width > (layout.window or layout.width):
+            return PrefillMask(layout, choose_mask(layout, None, head_dim), cache)
+        return PaddedMask(layout, bias, cache)
+    if torch.compiler.is_exporting():  # one graph must serve every length
+        return PaddedMask(layout, layout.bias())
+    layout = _without_idle_window(layout)
     bounds = layout.varlen_bounds()
-    if bounds is not None and has_varlen_kernel(bounds.device, head_dim):
+    if bounds is not None and has_varlen_kernel(bounds.device, head_dim, layout.window is not None):
         return VarlenMask(layout, bounds)
-    layout = repack(layout) or layout
+    layout = _without_idle_window(repack(layout) or layout)
+    if layout.window and (sliding := SlidingWindowMask.of(layout)):
+        return sliding
     if layout.needs_mask and layout.too_wide_for_whole_mask:
         return BlockwiseMask(layout)
     return PaddedMask(layout, layout.bias())
+
+
+def _without_idle_window(layout: Layout) -> Layout:
+    return replace(layout, window=None) if layout.window and layout.window >= layout.width else layout
 
 
 class PaddedMask(NamedTuple):
@@ -140,14 +171,14 @@ class PaddedMask(NamedTuple):
     cache: Cache | None = None  # its keys come before the layout's
     query_layout: Layout | None = None  # if only some of the tokens have queries
 
-    def attend(self, layer: Attention, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def attend(self, layer: AttentionLayer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Pad the tokens into rows, attend over them and any cached keys, and flatten the result."""
         layout, query_layout = self.layout, self.query_layout or self.layout
         queries = query_layout.pad_heads(queries)
         keys, values = layout.pad_heads(keys), layout.pad_heads(values)
         if self.cache is not None:
             keys, values = self.cache.extend(layer.index, keys, values)
-        mixed = attend(queries, keys, values, self.bias, layout.causal, layer.active_dropout)
+        mixed = attend(queries, keys, values, self.bias, layout.causal, layer.active_dropout, layer.scale)
         return query_layout.unpad_heads(mixed)
 
 
@@ -157,11 +188,65 @@ class VarlenMask(NamedTuple):
     layout: Layout
     bounds: Tensor  # [runs + 1] of int32
 
-    def attend(self, layer: Attention, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def attend(self, layer: AttentionLayer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Attend over the flat tokens as they are, with no padding and no mask in memory."""
-        longest, causal = self.layout.width, self.layout.causal
-        mixed = attend_varlen(queries, keys, values, self.bounds, longest, causal, layer.active_dropout)
-        return mixed.flatten(1)
+        layout = self.layout
+        options = layout.width, layout.causal, layer.active_dropout, layer.scale, layout.window
+        return attend_varlen(queries, keys, values, self.bounds, *options).flatten(1)
+
+
+class SlidingWindowMask(NamedTuple):
+    """Attention within a window, at a cost that does not grow with the length of a row.
+
+    The flat tokens are cut into blocks of queries. Each block attends to its own keys, and to as many before
+    and after them as a window reaches.
+    """
+
+    layout: Layout
+    bias: Tensor  # [blocks, 1, queries of a block, keys of a block]
+    before: int  # how many of a block's keys come before its first query
+
+    @classmethod
+    def of(cls, layout: Layout) -> "SlidingWindowMask | None":
+        """Return the mask for a layout with a window, or None if whole rows would have as few keys."""
+        assert layout.window is not None
+        before, after = layout.window - 1, 0 if layout.causal else layout.window - 1
+        block = BLOCK * max(1, (before + after) // (_BLOCKS_IN_A_WINDOW * BLOCK))
+        keys = before + block + after
+        if keys >= layout.width or not layout.has_plain_runs:
+            return None
+        runs = F.pad(layout.run_ids(), (before, after + -len(layout.positions) % block), value=-1)
+        runs = runs.unfold(0, keys, block)  # [blocks, keys]
+        in_window = torch.ones(block, keys, dtype=torch.bool, device=runs.device).triu().tril(before + after)
+        visible = in_window & (runs[:, before : before + block, None] == runs[:, None, :])
+        return cls(layout, as_bias(visible), before)
+
+    def attend(self, layer: AttentionLayer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Attend with each block as a row. The blocks' keys overlap, and are views of one tensor."""
+        tokens, (blocks, _, block, seen) = len(queries), self.bias.shape
+
+        def by_block(x: Tensor, before: int, size: int) -> Tensor:  # to [blocks, heads, size, head_dim]
+            after = (blocks - 1) * block + size - before - tokens
+            return F.pad(x, (0, 0, 0, 0, before, after)).unfold(0, size, block).mT
+
+        keys, values = by_block(keys, self.before, seen), by_block(values, self.before, seen)
+        mixed = attend(
+            by_block(queries, 0, block), keys, values, self.bias, False, layer.active_dropout, layer.scale
+        )
+        return mixed.transpose(1, 2).flatten(0, 1)[:tokens].flatten(1)
+
+
+class PrefillMask(NamedTuple):
+    """Attention in the first pass over a cache, which only has to store the keys and values."""
+
+    layout: Layout
+    uncached: AttentionMask
+    cache: Cache
+
+    def attend(self, layer: AttentionLayer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Store the keys and values, and attend as if there were no cache."""
+        self.cache.extend(layer.index, self.layout.pad_heads(keys), self.layout.pad_heads(values))
+        return self.uncached.attend(layer, queries, keys, values)
 
 
 class BlockwiseMask(NamedTuple):
@@ -169,7 +254,7 @@ class BlockwiseMask(NamedTuple):
 
     layout: Layout
 
-    def attend(self, layer: Attention, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def attend(self, layer: AttentionLayer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Pad the tokens into rows, and attend with the mask of one block of queries at a time."""
         layout = self.layout
         queries, keys, values = map(layout.pad_heads, (queries, keys, values))
@@ -185,7 +270,7 @@ class BlockwiseMask(NamedTuple):
             seen = slice(max(block.stop, seen_by_all))
             bias = as_bias(layout.visible(columns[:, block])[:, :, seen])
             inputs = queries[:, :, block], keys[:, :, seen], values[:, :, seen]
-            mixed[:, :, block] = attend(*inputs, bias, False, layer.active_dropout)
+            mixed[:, :, block] = attend(*inputs, bias, False, layer.active_dropout, layer.scale)
         return layout.unpad_heads(mixed)
 
 
@@ -199,9 +284,9 @@ class RelativeMask(NamedTuple):
     distances: Tensor  # [rows, 1, queries, keys]: indices into the encodings
     query_biases: Tensor  # [2, heads, 1, head_dim]: for scoring content, and for scoring distance
 
-    def attend(self, layer: Attention, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def attend(self, layer: AttentionLayer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Attend as Transformer-XL does, over the rows and any memory or cached keys before them."""
-        assert layer.distance is not None
+        assert isinstance(layer, Attention) and layer.distance is not None
         layout = self.layout
         pad = layout.pad_heads if keys.shape[0] == queries.shape[0] else partial(_pad_with_memory, layout)
         queries, keys, values = layout.pad_heads(queries), pad(keys), pad(values)

@@ -14,6 +14,13 @@ from etude.model.layout import Layout, Movable, as_bias
 class Cache(Protocol):
     """The keys and values of the tokens that earlier passes read."""
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether no pass has added to it yet."""
+
+    def for_window(self, window: int) -> "Cache":
+        """Return its part for the layers with this sliding window, which keeps only what those can see."""
+
     def begin(self, layout: Layout) -> Tensor | None:
         """Prepare for the tokens of `layout`, and return their attention bias over the cache."""
 
@@ -26,19 +33,35 @@ class SharedPrefixCache:
 
     def __init__(self) -> None:
         self._layers: dict[int, tuple[Tensor, Tensor]] = {}
+        self._windows: dict[int, SharedPrefixCache] = {}
+        self._kept = range(0)  # the prefix's positions that later rows may see
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether the prefix is yet to be read."""
+        return not self._layers
+
+    def for_window(self, window: int) -> "SharedPrefixCache":
+        """Return the part for layers with this window, which keeps only the end of the prefix."""
+        return self._windows.setdefault(window, SharedPrefixCache())
 
     def begin(self, layout: Layout) -> Tensor | None:
-        """Return the layout's bias, widened after the first pass so that every token sees the prefix."""
-        bias = layout.bias()
-        if not self._layers:
-            return bias
-        assert bias is not None
-        return F.pad(bias, (self._layers[0][0].size(2), 0))
+        """Return no bias for the prefix, and for later rows their own, widened to show them the prefix."""
+        if self.is_empty:
+            self._kept = range(layout.width)[-layout.window if layout.window else 0 :]
+            return None
+        visible = F.pad(layout.visible(), (len(self._kept), 0), value=True)
+        if layout.window:
+            kept = torch.arange(self._kept.start, self._kept.stop, device=visible.device)
+            visible[:, :, : len(kept)] = layout.pad(layout.positions)[:, :, None] < kept + layout.window
+        return as_bias(visible)
 
     def extend(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Keep the first pass's keys and values, and put them before those of each later row."""
         if layer not in self._layers:
-            return self._layers.setdefault(layer, (keys, values))
+            first = self._kept.start
+            self._layers[layer] = keys[:, :, first:].contiguous(), values[:, :, first:].contiguous()
+            return keys, values
         earlier_keys, earlier_values = (part.expand(len(keys), -1, -1, -1) for part in self._layers[layer])
         return torch.cat([earlier_keys, keys], dim=2), torch.cat([earlier_values, values], dim=2)
 
@@ -48,28 +71,52 @@ class KeyValueCache:
 
     Slot p of a row holds the token at position p, so rows of any lengths share one tensor. A row's padding
     lands just past its end, where later tokens overwrite it before they attend to it.
+
+    Layers with a sliding window have a cache of that capacity, in which positions wrap around. Once it has
+    wrapped, a pass may add only one token to a row.
     """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self._layers: dict[int, tuple[Tensor, Tensor]] = {}  # [rows, kv_heads, capacity, head_dim]
+        self._windows: dict[int, KeyValueCache] = {}
         self._slots = torch.empty(0)
+        self._kept: Tensor | None = None  # of a first pass too wide to keep whole: the column for each slot
         self._span = 0
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether the prompts are yet to be read."""
+        return not self._layers
+
+    def for_window(self, window: int) -> "KeyValueCache":
+        """Return the part for layers with this window, which has a slot for each key that they see."""
+        return self._windows.setdefault(window, KeyValueCache(min(window, self.capacity)))
 
     def begin(self, layout: Layout) -> Tensor | None:
         """Note the slots of the new tokens, and return a bias unless plain causal attention will do."""
-        device = layout.positions.device
-        slots = layout.pad(layout.positions)[:, :1] + torch.arange(layout.width, device=device)
-        self._slots, self._span = slots[:, None, :, None], int(slots.max()) + 1
-        if self._span == layout.width or layout.rows == layout.width == 1:  # plain causal attention
+        device, capacity, self._kept = layout.positions.device, self.capacity, None
+        if layout.width > capacity:
+            assert self.is_empty
+            slots, last = torch.arange(capacity, device=device), layout.pad(layout.positions).amax(1)[:, None]
+            self._kept = (last - (last - slots) % capacity).clamp_min(0)[:, None, :, None]
+            self._slots, self._span = slots[:, None], capacity
             return None
-        return torch.where(torch.arange(self._span, device=device) <= self._slots, 0.0, -torch.inf)
+        positions = layout.pad(layout.positions)[:, :1] + torch.arange(layout.width, device=device)
+        positions, end = positions[:, None, :, None], int(positions.max()) + 1
+        assert end <= capacity or layout.width == 1
+        self._slots, self._span = positions % capacity, min(end, capacity)
+        if end == layout.width or layout.rows == layout.width == 1:  # plain causal attention
+            return None
+        return torch.where(torch.arange(self._span, device=device) <= positions, 0.0, -torch.inf)
 
     def extend(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Write the new keys and values into their slots, and return all slots up to the last in use."""
         if layer not in self._layers:
             shape = (*keys.shape[:2], self.capacity, keys.size(3))
             self._layers[layer] = keys.new_zeros(shape), values.new_zeros(shape)
+        if self._kept is not None:
+            keys, values = keys.take_along_dim(self._kept, 2), values.take_along_dim(self._kept, 2)
         if self._slots.shape != keys.shape:
             self._slots = self._slots.expand_as(keys)
         all_keys, all_values = self._layers[layer]
@@ -81,12 +128,16 @@ class KeyValueCache:
     def keep_rows(self, rows: list[int]) -> None:
         """Keep only these rows, in this order. A row may be named more than once."""
         self._layers = {layer: (keys[rows], values[rows]) for layer, (keys, values) in self._layers.items()}
+        for part in self._windows.values():
+            part.keep_rows(rows)
 
     def replace_rows(self, rows: list[int], other: "KeyValueCache") -> None:
         """Overwrite these rows with the rows of `other`."""
         for layer, stored in self._layers.items():
             for own, fresh in zip(stored, other._layers[layer], strict=True):
                 own[rows] = fresh
+        for window, part in self._windows.items():
+            part.replace_rows(rows, other.for_window(window))
 
 
 class AppendingCache:
@@ -104,6 +155,15 @@ class AppendingCache:
 
     def __len__(self) -> int:
         return self.places.size(1)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it has no slots."""
+        return not len(self)
+
+    def for_window(self, window: int) -> "AppendingCache":
+        """Refuse, since no model that needs this cache has a sliding window."""
+        raise NotImplementedError
 
     def begin(self, layout: Layout) -> Tensor:
         """Return a bias that shows the new tokens the cached ones, and each other as the layout says."""

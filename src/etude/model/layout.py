@@ -50,6 +50,7 @@ class Layout(Movable):
     prefixes: Tensor | None = None  # [rows]: how many of the first tokens see each other, though `causal`
     span_positions: Tensor | None = None  # [tokens]: from 1 within a span that fills a blank, else 0
     bounds: Tensor | None = None  # [segments + 1] of int32, into the tokens; None if those are full rows
+    window: int | None = None  # a token sees only those fewer than this many positions away
 
     @classmethod
     def of(cls, lengths: Sequence[int], *, causal: bool, opens: NDArray[np.bool_] | None = None) -> "Layout":
@@ -78,7 +79,12 @@ class Layout(Movable):
     @property
     def needs_mask(self) -> bool:
         """Whether it takes more than `causal` to say who sees whom."""
-        return self.segments is not None or self.reach is not None or self.prefixes is not None
+        return any(limit is not None for limit in (self.segments, self.reach, self.prefixes, self.window))
+
+    @property
+    def has_plain_runs(self) -> bool:
+        """Whether its tokens come in runs, within which `causal` and `window` say who sees whom."""
+        return self.reach is None and self.prefixes is None
 
     @property
     def too_wide_for_whole_mask(self) -> bool:
@@ -91,8 +97,23 @@ class Layout(Movable):
         return torch.zeros_like(self.positions) if self.span_positions is None else self.span_positions
 
     def varlen_bounds(self) -> Tensor | None:
-        """Return the `bounds` if they and `causal` are enough to say who sees whom, and otherwise None."""
-        return self.bounds if self.reach is None and self.prefixes is None else None
+        """Return the `bounds` of its runs if they would spare a mask or padding, and otherwise None."""
+        if self.bounds is None and self.window and self.slots is None and self.segments is None:
+            rows = torch.arange(self.rows + 1, dtype=torch.int32, device=self.positions.device)
+            return rows * self.width if self.has_plain_runs else None
+        return self.bounds if self.has_plain_runs else None
+
+    def run_ids(self) -> Tensor:
+        """Return [tokens] of numbers from 0 up, which are equal for the tokens of one row and segment."""
+        rows = torch.arange(self.rows, device=self.positions.device)[:, None].expand(-1, self.width)
+        return self.unpad(rows if self.segments is None else self.segments * self.rows + rows)
+
+    def last_positions(self) -> Tensor:
+        """Return [tokens]: the last position of each token's run. A run of several tokens must start at 0."""
+        if self.width == 1:
+            return self.positions
+        starts = torch.arange(len(self.positions), device=self.positions.device) - self.positions
+        return torch.zeros_like(starts).scatter_reduce_(0, starts, self.positions, "amax")[starts]
 
     def bias(self) -> Tensor | None:
         """Return [rows, 1, width, width] to add to attention scores, or None if `causal` says it all."""
@@ -110,6 +131,10 @@ class Layout(Movable):
         if self.segments is not None:
             own = self.segments if columns is None else self.segments.gather(1, columns)
             seen = seen & (own[:, :, None] == self.segments[:, None, :])
+        if self.window is not None:
+            positions = self.pad(self.positions)
+            own = (positions if columns is None else positions.gather(1, columns))[:, :, None]
+            seen = seen & (positions[:, None] > own - self.window) & (positions[:, None] < own + self.window)
         return seen.expand(self.rows, -1, -1)
 
     def places(self) -> Tensor:

@@ -6,7 +6,7 @@ keep the attention weights for the backward pass, where that kernel computes the
 """
 
 from contextlib import nullcontext
-from functools import cache
+from functools import cache, partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -28,16 +28,24 @@ _HEAD_MULTIPLE = 8
 
 
 def attend(
-    queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, causal: bool, dropout: float
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    bias: Tensor | None,
+    causal: bool,
+    dropout: float,
+    scale: float | None = None,
 ) -> Tensor:
     """Attend over padded rows of [rows, heads, width, head_dim]. Keys and values may have fewer heads.
 
     `bias` is added to the scores, and must leave each query some key. If given, it alone decides who is seen.
+    The scores are multiplied by `scale`, which by default is one over the square root of `head_dim`.
     """
+    scale = queries.size(3) ** -0.5 if scale is None else scale
     causal = causal and bias is None and queries.size(2) > 1  # one query alone is the last
     groups = queries.size(1) // keys.size(1)
     if queries.is_cuda:
-        return _attend_on_cuda(queries, keys, values, bias, causal, dropout)
+        return _attend_on_cuda(queries, keys, values, bias, causal, dropout, scale)
     needed = dropout > 0 or (bias is not None and bias.requires_grad)  # PyTorch's fused kernel has neither
     if eager_on_cpu(queries) and (needed or (values.requires_grad and keys.size(2) in _KEYS_WORTH_TILES)):
         if bias is not None:
@@ -51,23 +59,29 @@ def attend(
                 bias = bias.expand(len(queries), -1, queries.size(2), -1)
             masks = DropoutMasks(dropout) if dropout else None
             with torch.autocast("cpu", enabled=False):
-                return _TiledAttention.apply(queries, keys, values, bias, bands, causal, masks)
+                return _TiledAttention.apply(queries, keys, values, bias, bands, causal, masks, scale)
     needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in (queries, keys, values))
     if dropout > 0 and not queries.is_cpu and not needs_gradient:
         # As in a frozen block. PyTorch would take MPS's kernel for inference, which refuses dropout.
-        return _attend_unfused(queries, keys, values, bias, causal, dropout)
+        return _attend_unfused(queries, keys, values, bias, causal, dropout, scale)
     return F.scaled_dot_product_attention(
-        queries, keys, values, bias, dropout_p=dropout, is_causal=causal, enable_gqa=groups > 1
+        queries, keys, values, bias, dropout_p=dropout, is_causal=causal, scale=scale, enable_gqa=groups > 1
     )
 
 
 def _attend_unfused(
-    queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, causal: bool, dropout: float
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    bias: Tensor | None,
+    causal: bool,
+    dropout: float,
+    scale: float,
 ) -> Tensor:
     """Attend by plain operations, which every device has."""
     groups = queries.size(1) // keys.size(1)
     keys, values = keys.repeat_interleave(groups, dim=1), values.repeat_interleave(groups, dim=1)
-    scores = (queries * queries.size(3) ** -0.5) @ keys.mT  # [rows, heads, queries, keys]
+    scores = (queries * scale) @ keys.mT  # [rows, heads, queries, keys]
     if causal:
         bias = torch.full(scores.shape[2:], -torch.inf, device=scores.device).triu(1)
     weights = (scores if bias is None else scores + bias).softmax(dim=3, dtype=torch.float32)
@@ -75,7 +89,13 @@ def _attend_unfused(
 
 
 def _attend_on_cuda(
-    queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, causal: bool, dropout: float
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    bias: Tensor | None,
+    causal: bool,
+    dropout: float,
+    scale: float,
 ) -> Tensor:
     groups = queries.size(1) // keys.size(1)
     # The kernel for masks and for fp32 takes no groups, and the last resort keeps every score.
@@ -85,11 +105,18 @@ def _attend_on_cuda(
     few_shapes = bias is None and torch.is_grad_enabled()
     with nullcontext() if few_shapes else sdpa_kernel(_FOR_ANY_SHAPE):
         return F.scaled_dot_product_attention(
-            queries, keys, values, bias, dropout_p=dropout, is_causal=causal, enable_gqa=groups > 1
+            queries,
+            keys,
+            values,
+            bias,
+            dropout_p=dropout,
+            is_causal=causal,
+            scale=scale,
+            enable_gqa=groups > 1,
         )
 
 
-def has_varlen_kernel(device: torch.device, head_dim: int) -> bool:
+def has_varlen_kernel(device: torch.device, head_dim: int, windowed: bool = False) -> bool:
     """Return whether `attend_varlen` applies: under 16-bit autocast, on NVIDIA cards from Ampere on."""
     return (
         device.type == "cuda"
@@ -99,39 +126,54 @@ def has_varlen_kernel(device: torch.device, head_dim: int) -> bool:
         and torch.backends.cuda.is_flash_attention_available()
         and torch.backends.cuda.flash_sdp_enabled()
         and torch.cuda.get_device_capability(device) >= (8, 0)
-        and _varlen_works(device)
+        and _varlen_works(device, windowed)
     )
 
 
 def attend_varlen(
-    queries: Tensor, keys: Tensor, values: Tensor, bounds: Tensor, longest: int, causal: bool, dropout: float
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    bounds: Tensor,
+    longest: int,
+    causal: bool,
+    dropout: float,
+    scale: float | None = None,
+    window: int | None = None,
 ) -> Tensor:
     """Attend within each run of flat tokens, by FlashAttention's variable-length kernel, with no mask.
 
     All are [tokens, heads, head_dim], and keys and values may have fewer heads. `bounds` is [runs + 1] of
-    int32: where each run begins and the last ends. No run is longer than `longest`.
+    int32: where each run begins and the last ends. No run is longer than `longest`. With a `window`, a query
+    sees only the keys that are fewer than that many tokens away.
     """
     head_dim, parts = queries.size(2), [x.to(values.dtype) for x in (queries, keys, values)]
     if spare := -head_dim % _HEAD_MULTIPLE:
         parts = [F.pad(x, (0, spare)) for x in parts]
+    options: dict[str, float] = {"scale": head_dim**-0.5 if scale is None else scale}
+    if window is not None:
+        options |= {"window_size_left": window - 1, "window_size_right": 0 if causal else window - 1}
     # The public `varlen_attn` calls this too, but offers no dropout.
     mixed = torch.ops.aten._flash_attention_forward(
-        *parts, bounds, bounds, longest, longest, dropout, causal, False, scale=head_dim**-0.5
+        *parts, bounds, bounds, longest, longest, dropout, causal, False, **options
     )[0]
     return mixed[..., :head_dim] if spare else mixed
 
 
 @cache
-def _varlen_works(device: torch.device) -> bool:
+def _varlen_works(device: torch.device, windowed: bool) -> bool:
     """Try the kernel, since it is not among PyTorch's public names and a release may change it."""
-    return kernel_works("Variable-length attention", device, _varlen_trial)
+    kernel = "Variable-length attention" + (" with a window" if windowed else "")
+    return kernel_works(kernel, device, partial(_varlen_trial, 7 if windowed else None))
 
 
-def _varlen_trial(values: Tensor) -> tuple[Tensor, Tensor]:
+def _varlen_trial(window: int | None, values: Tensor) -> tuple[Tensor, Tensor]:
     x, bounds = values.view(32, 2, 16), torch.tensor([0, 5, 32], dtype=torch.int32, device=values.device)
-    runs = (run.transpose(0, 1) for run in x.split([5, 27]))
-    plain = torch.cat([F.scaled_dot_product_attention(run, run, run, is_causal=True) for run in runs], dim=1)
-    return attend_varlen(x.half(), x.half(), x.half(), bounds, 27, True, 0.0), plain.transpose(0, 1)
+    seen = torch.ones(32, 32, dtype=torch.bool, device=values.device).tril().triu(1 - (window or 32))
+    seen[5:, :5] = False
+    by_head = x.transpose(0, 1)
+    plain = F.scaled_dot_product_attention(by_head, by_head, by_head, seen).transpose(0, 1)
+    return attend_varlen(x.half(), x.half(), x.half(), bounds, 27, True, 0.0, window=window), plain
 
 
 class Band(NamedTuple):
@@ -178,12 +220,13 @@ class _TiledAttention(torch.autograd.Function):
         bands: list[Band],
         causal: bool,
         masks: DropoutMasks | None,
+        scale: float,
     ) -> Tensor:
-        rows, heads, width, head_dim = queries.shape
+        rows, heads, width, _ = queries.shape
         largest = max(len(range(width)[band.queries]) * band.keys for band in bands)
         at_once = max(1, _TILE_ELEMENTS // (heads * largest))
         ctx.groups = [slice(start, start + at_once) for start in range(0, rows, at_once)]
-        ctx.bands, ctx.score_scale, ctx.dropout_scale = bands, head_dim**-0.5, masks.scale if masks else 1.0
+        ctx.bands, ctx.score_scale, ctx.dropout_scale = bands, scale, masks.scale if masks else 1.0
         ctx.shapes = queries.shape, keys.shape, values.shape, None if bias is None else bias.shape
         future = torch.full((width, keys.size(2)), -torch.inf).triu_(1) if causal else None
         mixed, saved = _empty_by_token(values, (rows, heads, width, values.size(3))), list[Any]()
@@ -229,7 +272,7 @@ class _TiledAttention(torch.autograd.Function):
                 if grad_bias is not None:
                     part, by_row = grad_bias[group, :, some, :end], grads.unflatten(0, (-1, grad.size(1)))
                     part.add_(by_row.sum_to_size(part.shape), alpha=ctx.dropout_scale)
-        return grad_queries, grad_keys, grad_values, grad_bias, None, None, None
+        return grad_queries, grad_keys, grad_values, grad_bias, None, None, None, None
 
 
 def _empty_by_token(like: Tensor, shape: tuple[int, ...]) -> Tensor:
