@@ -1,6 +1,7 @@
 """Every family, and the transformers backend, against `transformers`."""
 
 import json
+from copy import deepcopy
 from pathlib import Path
 
 import pytest
@@ -30,7 +31,71 @@ ROTARY = COMMON | {"num_key_value_heads": 2}
 SPARSE = ROTARY | {"num_local_experts": 4, "num_experts_per_tok": 2}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 8, "rope_theta": 100.0}
-OWN = {
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 50.0}
+LINEAR = {"rope_type": "linear", "factor": 3.0, "rope_theta": 200.0}
+LONGROPE = {
+    "rope_type": "longrope",
+    "short_factor": [1.0, 1.5],
+    "long_factor": [2.0, 7.0],
+    "rope_theta": 50.0,
+}
+IDS = {f"{role}_token_id": 1 for role in ("pad", "bos", "eos")}
+TODAY = ROTARY | IDS | {"max_position_embeddings": 256}
+WINDOWED = TODAY | {"sliding_window": 4}
+ALTERNATING = WINDOWED | {"layer_types": ["sliding_attention", "full_attention"]}
+MODERNBERT = COMMON | IDS | {"cls_token_id": 1, "sep_token_id": 1, "local_attention": 4}
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.3, "attention_multiplier": 0.1}
+NEWER = {
+    "llama3": (
+        hf.LlamaForCausalLM,
+        TODAY | {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 64}},
+    ),
+    "llama-linear": (hf.LlamaForCausalLM, TODAY | {"rope_parameters": LINEAR}),
+    "qwen3-yarn": (hf.Qwen3ForCausalLM, TODAY | {"rope_parameters": YARN, "head_dim": 16}),
+    "llama-yarn-tuned": (
+        hf.LlamaForCausalLM,
+        TODAY
+        | {
+            "rope_parameters": YARN
+            | {"beta_fast": 2.0, "beta_slow": 0.2, "truncate": False, "attention_factor": 1.3}
+        },
+    ),
+    "mistral": (hf.MistralForCausalLM, WINDOWED),
+    "mistral-no-window": (hf.MistralForCausalLM, TODAY | {"sliding_window": None, "head_dim": 16}),
+    "gemma3": (
+        hf.Gemma3ForCausalLM,
+        ALTERNATING
+        | {
+            "head_dim": 16,
+            "query_pre_attn_scalar": 5,
+            "rope_parameters": {
+                "full_attention": LINEAR,
+                "sliding_attention": {"rope_type": "default", "rope_theta": 20.0},
+            },
+        },
+    ),
+    "phi3": (
+        hf.Phi3ForCausalLM,
+        WINDOWED
+        | {
+            "original_max_position_embeddings": 12,
+            "rope_parameters": LONGROPE | {"partial_rotary_factor": 0.5},
+        },
+    ),
+    "olmo2": (hf.Olmo2ForCausalLM, TODAY),
+    "olmo3": (hf.Olmo3ForCausalLM, ALTERNATING | {"rope_scaling": YARN}),
+    "smollm3": (hf.SmolLM3ForCausalLM, TODAY | {"no_rope_layer_interval": 2}),
+    "granite": (
+        hf.GraniteForCausalLM,
+        TODAY | GRANITE | {"logits_scaling": 2.0, "tie_word_embeddings": True},
+    ),
+    "modernbert": (hf.ModernBertForMaskedLM, MODERNBERT | {"classifier_pooling": "mean"}),
+    "modernbert-biases": (
+        hf.ModernBertForMaskedLM,
+        MODERNBERT | dict.fromkeys(("norm_bias", "attention_bias", "mlp_bias", "classifier_bias"), True),
+    ),
+}
+OWN = NEWER | {
     "gpt2": (hf.GPT2LMHeadModel, {"vocab_size": 50, "n_embd": 32, "n_layer": 2, "n_head": 4}),
     "llama": (hf.LlamaForCausalLM, ROTARY | {"tie_word_embeddings": True, "rope_theta": 100.0}),
     "llama-biases": (
@@ -59,11 +124,11 @@ HF_BACKEND = {
     "albert": (hf.AlbertForMaskedLM, ENCODER | {"embedding_size": 16}),
     "gpt-1": (hf.OpenAIGPTLMHeadModel, {"vocab_size": 50, "n_embd": 32, "n_layer": 2, "n_head": 4}),
     "gpt-neox": (hf.GPTNeoXForCausalLM, COMMON),
-    "modernbert": (
-        hf.ModernBertForMaskedLM,
-        COMMON | {f"{r}_token_id": 1 for r in ("pad", "bos", "eos", "cls", "sep")},
+    "llama-dynamic-rope": (
+        hf.LlamaForCausalLM,
+        ROTARY | {"rope_parameters": LINEAR | {"rope_type": "dynamic"}},
     ),
-    "llama-scaled-rope": (hf.LlamaForCausalLM, ROTARY | {"rope_parameters": LLAMA3}),
+    "gemma3-capped": (hf.Gemma3ForCausalLM, TODAY | {"head_dim": 8, "final_logit_softcapping": 2.0}),
     "qwen2-window": (
         hf.Qwen2ForCausalLM,
         ROTARY | {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 0},
@@ -77,7 +142,7 @@ REAL = torch.arange(9) < torch.tensor(LENGTHS)[:, None]
 
 def save(name, folder="theirs"):
     kind, options = (OWN | HF_BACKEND)[name]
-    theirs = randomise(kind(kind.config_class(**options))).eval()
+    theirs = randomise(kind(kind.config_class(**deepcopy(options)))).eval()
     theirs.save_pretrained(folder)
     return theirs
 
@@ -149,6 +214,11 @@ def test_a_config_as_transformers_4_wrote_it():
 
 
 LINEAR_ROPE = {"type": "linear", "factor": 4.0, "rope_theta": 100.0}
+OLD_LONGROPE = {"type": "su", "short_factor": [3.0, 5.0], "long_factor": [2.0, 7.0]}
+OLD_GEMMA = {"rope_parameters": None, "rope_theta": 30.0, "rope_local_base_freq": 7.0, "layer_types": None}
+OLD_GEMMA |= {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+OLD_MODERNBERT = {"rope_parameters": None, "global_rope_theta": 30.0, "local_rope_theta": 7.0}
+OLD_MODERNBERT |= {"layer_types": None, "global_attn_every_n_layers": 2}
 
 
 @pytest.mark.parametrize(
@@ -156,6 +226,15 @@ LINEAR_ROPE = {"type": "linear", "factor": 4.0, "rope_theta": 100.0}
     [
         ("llama", {"rope_parameters": LINEAR_ROPE}),
         ("llama", {"rope_scaling": LINEAR_ROPE}),
+        ("llama", {"rope_parameters": None, "rope_theta": 30.0, "rope_scaling": LLAMA3}),
+        ("llama", {"rope_parameters": YARN, "original_max_position_embeddings": 200}),
+        ("mistral", {"sliding_window": None}),
+        ("gemma3", OLD_GEMMA),
+        ("olmo3", {"rope_parameters": None, "rope_theta": 30.0, "rope_scaling": YARN, "layer_types": None}),
+        ("phi3", {"rope_parameters": None, "partial_rotary_factor": 0.5, "rope_scaling": OLD_LONGROPE}),
+        ("smollm3", {"no_rope_layers": [0, 1]}),
+        ("smollm3", {"no_rope_layers": None}),
+        ("modernbert", OLD_MODERNBERT),
         ("llama", {"is_causal": False}),
         ("bert", {"is_causal": True}),
         ("gpt2", {"num_attention_heads": 2}),

@@ -1,5 +1,6 @@
 """Each family's classifier, chooser and tagger, and the transformers backend's, against `transformers`."""
 
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 
@@ -21,6 +22,8 @@ from support import load_network, randomise, train
 
 FAMILIES = {name: OWN[name] for name in ("bert", "roberta", "xlm-roberta", "distilbert", "electra-generator")}
 FAMILIES |= {name: OWN[name] for name in ("llama", "qwen2", "qwen3-moe", "mixtral", "gpt2")}
+FAMILIES |= {name: OWN[name] for name in ("mistral", "gemma3", "phi3", "olmo2", "olmo3", "smollm3")}
+FAMILIES |= {name: OWN[name] for name in ("modernbert", "modernbert-biases")}
 FAMILIES |= {name: HF_BACKEND[name] for name in ("albert", "gpt-neox")}
 HEADS = {
     "classification": hf.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
@@ -35,7 +38,7 @@ HEADS = {
 )
 def test_scores_and_export(name, kind, base):
     model, options = FAMILIES[name]
-    config = model.config_class(**options, num_labels=3, pad_token_id=1)
+    config = model.config_class(**deepcopy(options) | {"num_labels": 3, "pad_token_id": 1})
     theirs = randomise(HEADS[kind][type(config)](config)).eval()
     theirs.save_pretrained("theirs")
     ours = load_network("theirs")

@@ -29,24 +29,26 @@ def int_between(low: int, high: int) -> Any:
 DIMENSION = int_between(1, MAX_DIMENSION)
 FRACTION = Annotated[float, Field(ge=0, le=1)]
 FINITE = Annotated[float, Field(allow_inf_nan=False)]
+POSITIVE = Annotated[FINITE, Field(gt=0)]
 _BOOL = Annotated[bool, BeforeValidator(lambda value: bool(value) if value in (0, 1) else value)]
 _OPTION_TYPES: dict[str, Any] = {  # for each option of `TransformerConfig` that a config.json can set
     "vocab_size": int_between(1, MAX_TOKENS),
     "max_positions": int_between(1, MAX_POSITIONS),
     "positions_after": int_between(-1, MAX_TOKENS),
     **dict.fromkeys(("layers", "expert_every"), int_between(1, MAX_LAYERS)),
-    **dict.fromkeys(("hidden", "ffn", "expert_ffn", "embedding_size"), DIMENSION),
+    **dict.fromkeys(("hidden", "ffn", "expert_ffn", "embedding_size", "attention_dim"), DIMENSION),
     **dict.fromkeys(("heads", "kv_heads", "head_dim", "bands", "stack"), int_between(1, 2**14)),
     "token_types": int_between(0, MAX_DIMENSION),
     "memory": int_between(0, MAX_DISTANCES),
     "experts": int_between(0, MAX_EXPERTS),
     "experts_per_token": int_between(1, MAX_EXPERTS),
     "norm_eps": FRACTION,
-    "rope_theta": Annotated[FINITE, Field(gt=0)],
-    "activation": str,
+    **dict.fromkeys(("embedding_scale", "branch_scale", "attention_scale", "logit_divisor"), POSITIVE),
+    **dict.fromkeys(("activation", "head_activation", "pooler_activation"), str),
+    "pooling": Literal["cls", "mean"],
     **{f"{site}_dropout": FRACTION for site in ("embedding", "residual", "attention", "head")},
     **dict.fromkeys(("qkv_bias", "attention_output_bias", "mlp_bias", "tie_embeddings"), _BOOL),
-    **dict.fromkeys(("normalise_gates", "normalise"), _BOOL),
+    **dict.fromkeys(("normalise_gates", "normalise", "norm_bias", "head_dense_bias"), _BOOL),
     "features": Literal["fbank", "mel", "precomputed"],
     "deltas": int_between(0, 2),
     "target": Literal["input", "linear"],
@@ -91,8 +93,14 @@ def check_consistent(sizes: TransformerConfig) -> None:
     """Refuse sizes that do not fit each other, where the shapes of the weights would not show it."""
     if sizes.head_dim < 1 or sizes.heads % sizes.kv_heads:
         raise ModelError(f"{sizes.heads} heads do not fit its hidden size, or its key and value heads.")
-    if sizes.head_dim % 2 and (sizes.positions == "rotary" or sizes.rotary_places):
-        raise ModelError(f"Rotary positions need heads of an even size, not {sizes.head_dim}.")
+    for rotary in filter(None, (sizes.rotary, sizes.window_rotary)):
+        dim = rotary.dim(sizes.head_dim)
+        if (dim % 2 or not dim) and (sizes.positions == "rotary" or sizes.rotary_places):
+            raise ModelError(f"Rotary positions need heads of an even size, not {dim}.")
+        if rotary.switches_at and {len(rotary.short_factor or ()), len(rotary.long_factor or ())} != {
+            dim // 2
+        }:
+            raise ModelError(f"short_factor and long_factor should each have {dim // 2} numbers.")
     if sizes.positions == "relative" and sizes.max_positions > MAX_DISTANCES:
         raise ModelError(
             f"max_position_embeddings is past the limit of {MAX_DISTANCES:,} relative positions."

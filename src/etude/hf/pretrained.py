@@ -173,7 +173,12 @@ class Pretrained:
             raise ConfigError(
                 f"model.keep_layers names block {max(kept)}, but the model has 0 to {saved.layers - 1}."
             )
-        return replace(saved, layers=len(kept))
+        lacks_first_norm = saved.embedding_norm and saved.norm_place == "input"
+        if lacks_first_norm and (kept[0] != 0 or 0 in kept[1:]):
+            raise ConfigError(
+                "model.keep_layers must begin with block 0, once, since it is unlike the others."
+            )
+        return saved.with_layers(kept)
 
     def _count_trained_tokens(self, tokenizer: Tokenizer) -> int:
         """Count the tokens that the saved weights were trained on. The embedding may be padded past them."""

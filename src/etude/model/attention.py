@@ -17,11 +17,11 @@ from torch import Tensor, nn
 
 from etude.model.cache import AppendingCache, Cache, XLMemory
 from etude.model.config import TransformerConfig
-from etude.model.layers import BranchOutput, Linear, make_norm, wave_angles
+from etude.model.layers import BranchOutput, Linear, optional_norm, wave_angles
 from etude.model.layout import QUERIES_IN_A_BLOCK, Layout, as_bias, select
 from etude.ops.attention import BLOCK, attend, attend_varlen, has_varlen_kernel
 from etude.ops.dispatch import eager_on_cpu
-from etude.ops.layers import Rotation, rotate
+from etude.ops.rotary import Rotation, rotate
 
 _WORTHWHILE = 0.7  # a smaller padded view is taken if it leaves at most this share of the scores
 _BLOCKS_IN_A_WINDOW = 4  # more would score fewer keys in vain, but each key would get more partial gradients
@@ -55,7 +55,7 @@ class AttentionMask(Protocol):
 
 
 class AttentionContext(NamedTuple):
-    """What every block needs beside its input. It is worked out once a pass."""
+    """What a block needs beside its input. It is worked out once a pass, for each kind of block."""
 
     layout: Layout
     mask: AttentionMask
@@ -69,12 +69,13 @@ class QueriesAndKeys(NamedTuple):
 
     queries: Tensor
     keys: Tensor
+    scale: float
 
     def scores(self, layout: Layout) -> Tensor:
         """Return the attention scores before any mask or softmax, [rows, heads, width, width]."""
         queries, keys = layout.pad_heads(self.queries), layout.pad_heads(self.keys)
         keys = keys.repeat_interleave(queries.size(1) // keys.size(1), dim=1)
-        return queries @ keys.mT * keys.size(3) ** -0.5
+        return queries @ keys.mT * self.scale
 
 
 class Attention(nn.Module):
@@ -84,15 +85,18 @@ class Attention(nn.Module):
         super().__init__()
         hidden, head_dim, bias = config.hidden, config.head_dim, config.qkv_bias
         self.index, self.head_dim, self.qk_norm = index, head_dim, config.qk_norm
-        self.dropout, self.scale = config.attention_dropout, head_dim**-0.5
+        self.norms_span_heads = spans = config.qk_norm_spans_heads
+        self.dropout, self.scale = config.attention_dropout, config.score_scale
         self.query = Linear(hidden, config.heads * head_dim, bias)
         self.key = Linear(hidden, config.kv_heads * head_dim, bias)
         self.value = Linear(hidden, config.kv_heads * head_dim, bias)
         self.output = BranchOutput(config.heads * head_dim, hidden, config.attention_output_bias)
         relative = config.positions == "relative"
         self.distance = Linear(hidden, config.heads * head_dim, bias=False) if relative else None
-        self.query_norm = make_norm(config, head_dim) if config.qk_norm else nn.Identity()
-        self.key_norm = make_norm(config, head_dim) if config.qk_norm else nn.Identity()
+        self.query_norm = optional_norm(
+            config, config.qk_norm, self.query.out_features if spans else head_dim
+        )
+        self.key_norm = optional_norm(config, config.qk_norm, self.key.out_features if spans else head_dim)
 
     @property
     def active_dropout(self) -> float:
@@ -121,11 +125,16 @@ class Attention(nn.Module):
         queries = self.query(query_inputs).unflatten(1, by_head)
         keys = self.key(x).unflatten(1, by_head)
         values = self.value(x).unflatten(1, by_head)
-        if self.qk_norm:
+        if self.norms_span_heads:
+            queries = self.query_norm(queries.flatten(1)).view_as(queries)
+            keys = self.key_norm(keys.flatten(1)).view_as(keys)
+        elif self.qk_norm:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
         if rotation is not None:
             queries, keys = rotate(queries, query_rotation or rotation), rotate(keys, rotation)
-        traced = QueriesAndKeys(*map(self.gather_heads, (queries, keys))) if context.traced else None
+        traced = None
+        if context.traced:
+            traced = QueriesAndKeys(self.gather_heads(queries), self.gather_heads(keys), self.scale)
         return self.output(select(mask.attend(self, queries, keys, values), output_positions)), traced
 
     def local_heads(self, values: Tensor) -> Tensor:

@@ -1,10 +1,12 @@
 """The config of the transformer, whose options cover every native family, of a task's head, and of LoRA."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from etude.config.schema import ModelConfig
 from etude.errors import ConfigError
+from etude.model.rotary import Rotary
 from etude.utils.formatting import format_count
 
 CLASSIFICATION, CHOICE, TAGGING = "classification", "choice", "tagging"  # kinds of heads: see `etude.tasks`
@@ -66,10 +68,14 @@ class TransformerConfig:
     ffn: int
 
     causal: bool = True
-    norm: Literal["layer", "rms"] = "layer"
-    norm_first: bool = True  # before each branch and at the end; else after it, and on the embeddings
+    norm: Literal["layer", "rms", "offset_rms"] = "layer"  # the last multiplies by one plus its weight
+    # On each branch's input, its output or both, with a final norm; or on each sum with the residual.
+    norm_place: Literal["input", "output", "both", "sum"] = "input"
+    embedding_norm: bool = False  # it takes the place of any norm on the first attention's input
     norm_eps: float = 1e-5
+    norm_bias: bool = True  # of a layer norm
     qk_norm: bool = False
+    qk_norm_spans_heads: bool = False  # it is over the whole projection, and not over each head
     positions: Literal["learned", "sinusoidal", "rotary", "relative"] = "learned"
     positions_after: int = -1  # RoBERTa counts them from after its pad id
     span_positions: bool = False  # a second embedding, of positions within the spans that fill blanks
@@ -77,15 +83,29 @@ class TransformerConfig:
     memory: int = 0  # the tokens of earlier segments that each layer keeps
     token_types: int = 0
     embedding_size: int | None = None  # if the embeddings are narrower than `hidden`
-    rope_theta: float = 10000.0
+    rotary: Rotary = field(default_factory=Rotary)
+    window: int | None = None  # a windowed layer's token sees those fewer than this many positions away
+    windowed_layers: tuple[int, ...] = ()
+    window_rotary: Rotary | None = None  # of the windowed layers, if they have their own
+    unrotated_layers: tuple[int, ...] = ()
     activation: str = "gelu"
     head_activation: str | None = None  # of a masked head, if it has its own
     pooler_activation: str = "tanh"
+    head_dense_bias: bool = True  # of a pooler, or the first layer of a masked head
+    normed_pooler: bool = False  # every task's head begins with the dense layer and norm of a masked head
+    pooling: Literal["cls", "mean"] = "cls"  # what an encoder's classifier reads
     gated_mlp: bool = False
     qkv_bias: bool = True
     attention_output_bias: bool = True
     mlp_bias: bool = True
     tie_embeddings: bool = True
+
+    scales_lookups: bool = False  # token embeddings are multiplied by the square root of `hidden`
+    embedding_scale: float = 1.0
+    branch_scale: float = 1.0
+    attention_scale: float | None = None  # on the scores, if not `attention_dim` to the power of -1/2
+    attention_dim: int | None = None  # if not `head_dim`
+    logit_divisor: float = 1.0
 
     experts: int = 0
     experts_per_token: int = 2
@@ -97,7 +117,9 @@ class TransformerConfig:
     embedding_dropout: float = 0.0
     residual_dropout: float = 0.0
     attention_dropout: float = 0.0
-    drop_attention_output: bool = True
+    attention_output_dropout: Literal["residual", "attention", "none"] = (
+        "residual"  # whose probability it has
+    )
     head_dropout: float | None = None  # before a task's head, if not `residual_dropout`
     task_dropouts: tuple[float, float] | None = None  # `head_dropouts`, where a saved model's class sets them
 
@@ -146,6 +168,36 @@ class TransformerConfig:
     def embedding_dim(self) -> int:
         """The size of a token's embedding, which is the hidden size unless `embedding_size` is set."""
         return self.embedding_size or self.hidden
+
+    @property
+    def score_scale(self) -> float:
+        """The factor on attention scores."""
+        return self.attention_scale or (self.attention_dim or self.head_dim) ** -0.5
+
+    @property
+    def rotary_switch(self) -> int | None:
+        """The length, if any, past which a row's earlier tokens turn otherwise, and so have other keys."""
+        length = self.rotary.switches_at
+        return length if length and length < self.context else None
+
+    def window_of(self, layer: int) -> int | None:
+        """Return the sliding window of the block at this index, if it has one."""
+        return self.window if layer in self.windowed_layers else None
+
+    def rotary_of(self, layer: int) -> Rotary | None:
+        """Return the rotary positions of the block at this index, if it has any."""
+        if (self.positions != "rotary" and not self.rotary_places) or layer in self.unrotated_layers:
+            return None
+        return self.window_rotary if self.window_rotary and layer in self.windowed_layers else self.rotary
+
+    def with_layers(self, kept: Sequence[int]) -> "TransformerConfig":
+        """Return the config of a model of only these blocks, each with its own window and positions."""
+
+        def renumber(layers: tuple[int, ...]) -> tuple[int, ...]:
+            return tuple(new for new, old in enumerate(kept) if old in layers)
+
+        windowed, unrotated = renumber(self.windowed_layers), renumber(self.unrotated_layers)
+        return replace(self, layers=len(kept), windowed_layers=windowed, unrotated_layers=unrotated)
 
     def has_experts(self, layer: int) -> bool:
         """Return whether the block at this index has a mixture of experts."""

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -9,16 +10,13 @@ from torch import Tensor, nn
 
 from etude.model.backbone import AudioInput, ModelInput
 from etude.model.config import CHOICE, CLASSIFICATION, MIX, TAGGING, TaskConfig, TransformerConfig
-from etude.model.layers import ACTIVATIONS, Dropout, Linear, OutputLayer, make_norm
+from etude.model.layers import ACTIVATIONS, Dropout, Linear, OutputLayer, make_norm, optional_norm
+from etude.model.layout import select
 from etude.model.networks import HeadOutput, NativeNetwork, Network
 from etude.model.transformer import Trace
 
 _DEFAULT_SEQ_LEN = 2048  # for a head that does not say what it was trained with
-_POOLER_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "tanh": torch.tanh,
-    "gelu": F.gelu,
-    "relu": F.relu,
-}
+_POOLER_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"tanh": torch.tanh, **ACTIVATIONS}
 
 
 class TaskNetwork(Network, ABC):
@@ -66,7 +64,8 @@ class _NativeTaskNetwork(NativeNetwork, TaskNetwork):
         super().__init__(architecture)
         hidden, (before_pooler, before_head) = architecture.hidden, architecture.head_dropouts
         self.pooler_dropout = Dropout(before_pooler)
-        self.pooler = Linear(hidden, hidden) if pools else None
+        self.pooler = Linear(hidden, hidden, architecture.head_dense_bias) if pools else None
+        self.pooler_norm = optional_norm(architecture, architecture.normed_pooler)
         self.dropout = Dropout(0 if plain else before_head)
         self.head = OutputLayer(hidden, len(self.task.outputs), bias=not plain)
 
@@ -77,17 +76,28 @@ class _NativeTaskNetwork(NativeNetwork, TaskNetwork):
     def apply_head(self, hidden: Tensor) -> HeadOutput:
         if self.pooler is not None:
             activation = _POOLER_ACTIVATIONS[self.architecture.pooler_activation]
-            hidden = activation(self.pooler(self.pooler_dropout(hidden)))
+            hidden = self.pooler_norm(activation(self.pooler(self.pooler_dropout(hidden))))
         return HeadOutput(self.head(self.dropout(hidden)))
 
 
 class Classifier(_NativeTaskNetwork):
-    """Labels a row: an encoder through a pooler on its first token, and a decoder from its last."""
+    """Labels a row: an encoder by a pooler on its first token or its mean, and a decoder by its last."""
 
     kind = CLASSIFICATION
 
     def __init__(self, architecture: TransformerConfig) -> None:
         super().__init__(architecture, pools=not architecture.causal, plain=architecture.causal)
+
+    def outputs(self, inputs: ModelInput, trace: Trace | None = None) -> HeadOutput:
+        if self.architecture.pooling == "cls":
+            return super().outputs(inputs, trace)
+        layout, firsts = inputs.layout, inputs.output_positions
+        hidden = self.hidden_states(replace(inputs, output_positions=None), trace)
+        runs = layout.pad(layout.run_ids() + 1)  # [rows, width], with 0 for padding
+        own = runs == select(layout.unpad(runs), firsts)[:, None]  # a row has one output position
+        return self.apply_head(
+            (layout.pad(hidden) * own[:, :, None]).sum(dim=1) / own.sum(dim=1, keepdim=True)
+        )
 
 
 class Chooser(Classifier):
@@ -102,7 +112,7 @@ class Tagger(_NativeTaskNetwork):
     kind = TAGGING
 
     def __init__(self, architecture: TransformerConfig) -> None:
-        super().__init__(architecture, pools=False, plain=False)
+        super().__init__(architecture, pools=architecture.normed_pooler, plain=False)
 
 
 class AcousticModel(NativeNetwork):

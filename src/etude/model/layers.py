@@ -89,15 +89,31 @@ class RMSNorm(nn.RMSNorm):
 
     eps: float
 
+    def __init__(self, dim: int, eps: float, offset: float = 0.0) -> None:
+        """Gemma has an `offset` of one, which is added to the weight."""
+        super().__init__(dim, eps)
+        self.offset = offset
+
     def forward(self, x: Tensor) -> Tensor:
         """Normalise the last dimension, and scale it."""
-        return rms_norm(x, self.weight, self.eps)
+        return rms_norm(x, self.gain, self.eps)
+
+    @property
+    def gain(self) -> Tensor:
+        """What it multiplies the normalised values by."""
+        return self.weight + self.offset if self.offset else self.weight
 
 
 def make_norm(config: TransformerConfig, dim: int) -> nn.Module:
     """Build the kind of norm that the config names."""
-    kind = RMSNorm if config.norm == "rms" else nn.LayerNorm
-    return kind(dim, config.norm_eps)
+    if config.norm == "layer":
+        return nn.LayerNorm(dim, config.norm_eps, bias=config.norm_bias)
+    return RMSNorm(dim, config.norm_eps, offset=float(config.norm == "offset_rms"))
+
+
+def optional_norm(config: TransformerConfig, wanted: bool, dim: int | None = None) -> nn.Module:
+    """Build a norm, by default of the hidden size, or if it is not `wanted` a module that does nothing."""
+    return make_norm(config, dim or config.hidden) if wanted else nn.Identity()
 
 
 class MLP(nn.Module):

@@ -176,8 +176,12 @@ class NativeNetwork(Network):
         return [] if self.architecture.audio else [self.transformer.embeddings.tokens.weight]
 
     def outputs(self, inputs: ModelInput, trace: Trace | None = None) -> HeadOutput:
+        return self.apply_head(self.hidden_states(inputs, trace))
+
+    def hidden_states(self, inputs: ModelInput, trace: Trace | None = None) -> Tensor:
+        """Return the transformer's states at the output positions, and fill in any `trace` on the way."""
         output = self.transformer(inputs) if trace is None else run_traced(self.transformer, inputs, trace)
-        return self.apply_head(output.hidden_states)
+        return output.hidden_states
 
     def traced(self, inputs: ModelInput, trace: Trace) -> Trace:
         run_traced(self.transformer, inputs, trace)
@@ -207,7 +211,8 @@ class _LanguageModel(NativeNetwork, TokenPredictor):
         return hidden
 
     def apply_head(self, hidden: Tensor) -> HeadOutput:
-        return HeadOutput(self.head_input(hidden), self.head)
+        inputs, divisor = self.head_input(hidden), self.architecture.logit_divisor
+        return HeadOutput(inputs if divisor == 1 else inputs / divisor, self.head)
 
     def loss(
         self,
@@ -244,7 +249,9 @@ class MaskedLM(_LanguageModel):
 
     def __init__(self, architecture: TransformerConfig) -> None:
         super().__init__(architecture)
-        self.head_dense = Linear(architecture.hidden, architecture.embedding_dim)
+        self.head_dense = Linear(
+            architecture.hidden, architecture.embedding_dim, architecture.head_dense_bias
+        )
         self.head_norm = make_norm(architecture, architecture.embedding_dim)
         self.head_activation = ACTIVATIONS[architecture.head_activation or architecture.activation]
 

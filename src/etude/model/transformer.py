@@ -17,10 +17,20 @@ from etude.model.attention import Attention, AttentionContext, QueriesAndKeys, R
 from etude.model.backbone import Capabilities, ModelInput, ModelOutput, report_aux_losses
 from etude.model.cache import Cache, XLMemory
 from etude.model.config import TransformerConfig
-from etude.model.layers import MLP, Dropout, Embedding, Linear, RouterLosses, SparseMLP, make_norm, sinusoids
+from etude.model.layers import (
+    MLP,
+    Dropout,
+    Embedding,
+    Linear,
+    RouterLosses,
+    SparseMLP,
+    optional_norm,
+    sinusoids,
+)
 from etude.model.layout import Layout, select
+from etude.model.rotary import Rotary
 from etude.model.supernet import call_sliced
-from etude.ops.layers import make_2d_rotation, make_rotation
+from etude.ops.rotary import Rotation
 
 BlockOutput = tuple[Tensor, RouterLosses | None, QueriesAndKeys | None]
 BlockCall = Callable[[Tensor, AttentionContext, Tensor | None], BlockOutput]
@@ -43,10 +53,11 @@ class Transformer(nn.Module):
         self.embeddings = Embeddings(config)
         self.relative = RelativePositions(config) if config.positions == "relative" else None
         self.blocks = nn.ModuleList(Block(config, index) for index in range(config.layers))
-        self.final_norm = make_norm(config, config.hidden) if config.norm_first else nn.Identity()
+        self.final_norm = optional_norm(config, config.norm_place != "sum")
+        self._kinds = [(config.window_of(index), config.rotary_of(index)) for index in range(config.layers)]
         self.capabilities = Capabilities(
             kv_cache=True,
-            tree_layouts=True,
+            tree_layouts=not config.rotary_switch,
             separate_head=True,
             attention_scores=self.relative is None,
             tensor_parallel=True,
@@ -62,15 +73,16 @@ class Transformer(nn.Module):
 
     def forward(self, inputs: ModelInput, cache: Cache | None = None) -> ModelOutput:
         """Return the hidden states at the output positions. With a `cache`, the tokens continue its own."""
+        return self.run(self.own_layers(), inputs, self.attention_contexts(inputs.layout, cache))
 
-        return self.run(self.own_layers(), inputs, self.attention_context(inputs.layout, cache))
-
-    def run(self, layers: Layers, inputs: ModelInput, context: AttentionContext | None = None) -> ModelOutput:
+    def run(
+        self, layers: Layers, inputs: ModelInput, contexts: Sequence[AttentionContext] = ()
+    ) -> ModelOutput:
         """Make one pass through `layers`. The last block computes only the output positions."""
-        context = context or self.attention_context(inputs.layout)
+        contexts = contexts or self.attention_contexts(inputs.layout)
         x = layers.embeddings(inputs)
         aux_losses = []
-        for depth, block in enumerate(layers.blocks, start=1):
+        for depth, (block, context) in enumerate(zip(layers.blocks, contexts, strict=False), start=1):
             x, losses, _ = block(x, context, inputs.output_positions if depth == len(layers.blocks) else None)
             if losses is not None:
                 aux_losses.append(losses)
@@ -78,20 +90,23 @@ class Transformer(nn.Module):
             report_aux_losses(self, aux_losses)
         return ModelOutput(layers.final_norm(x), inputs.layout, aux_losses)
 
-    def attention_context(
+    def attention_contexts(
         self, layout: Layout, cache: Cache | None = None, memory: XLMemory | None = None
-    ) -> AttentionContext:
-        """Work out the mask and the rotary positions that all the blocks of one pass share."""
-        config, rotation = self.architecture, None
+    ) -> list[AttentionContext]:
+        """Return each block's mask and rotary positions for one pass. Blocks of one kind share them."""
+        config = self.architecture
         if self.relative is not None:
-            return AttentionContext(layout, self.relative(layout, cache, memory))
-        if config.positions == "rotary":
-            rotation = make_rotation(layout.positions, config.head_dim, config.rope_theta)
-        elif config.rotary_places:
-            rotation = make_2d_rotation(
-                layout.positions, layout.within_spans, config.head_dim, config.rope_theta
-            )
-        return AttentionContext(layout, choose_mask(layout, cache, config.head_dim), rotation)
+            return config.layers * [AttentionContext(layout, self.relative(layout, cache, memory))]
+        windows, rotaries = map(dict.fromkeys, zip(*self._kinds, strict=True))
+        masks = {size: choose_mask(replace(layout, window=size), cache, config.head_dim) for size in windows}
+        rotations = {rotary: rotary and self._rotation(rotary, layout) for rotary in rotaries}
+        return [AttentionContext(layout, masks[window], rotations[rotary]) for window, rotary in self._kinds]
+
+    def _rotation(self, rotary: Rotary, layout: Layout) -> Rotation:
+        config = self.architecture
+        if config.rotary_places:
+            return rotary.rotation_2d(layout, config.head_dim)
+        return rotary.rotation(layout, config.head_dim, config.max_positions)
 
 
 class Embeddings(nn.Module):
@@ -103,16 +118,24 @@ class Embeddings(nn.Module):
         self.first_position = config.positions_after + 1
         self.sinusoidal = config.positions == "sinusoidal"
         self.tokens = Linear(config.frame_dim, dim) if config.audio else Embedding(config.vocab_size, dim)
+        if (
+            config.scales_lookups
+        ):  # as part of the look-up, which LoRA's rows and a cloze's prompts come after
+            self.tokens.embed_scale = config.hidden**0.5
+            self.tokens.register_forward_hook(_scale_lookups)
+        self.scale = config.embedding_scale
         self.positions = Embedding(config.max_positions, dim) if config.positions == "learned" else None
         self.spans = Embedding(config.max_positions, dim) if config.span_positions else None
         self.types = Embedding(config.token_types, dim) if config.token_types else None
-        self.norm = nn.Identity() if config.norm_first else make_norm(config, dim)
+        self.norm = optional_norm(config, config.embedding_norm, dim)
         self.dropout = Dropout(config.embedding_dropout)
         self.widen = nn.Identity() if dim == config.hidden else Linear(dim, config.hidden)
 
     def forward(self, inputs: ModelInput) -> Tensor:
         """Return the first block's input, [tokens, hidden]."""
         x, layout = self.tokens(inputs.tokens), inputs.layout
+        if self.scale != 1:
+            x = x * self.scale
         if self.types is not None:
             one_type = inputs.token_types is None or self.types.num_embeddings == 1
             x = x + (self.types.weight[0] if one_type else self.types(inputs.token_types))
@@ -125,17 +148,28 @@ class Embeddings(nn.Module):
         return self.widen(self.dropout(self.norm(x)))
 
 
+def _scale_lookups(embedding: Any, inputs: Any, rows: Tensor) -> Tensor:
+    return rows * embedding.embed_scale
+
+
 class Block(nn.Module):
-    """Attention and an MLP, each on a residual branch, with the norms before them or after."""
+    """Attention and an MLP, each on a residual branch, with norms where the config places them."""
 
     def __init__(self, config: TransformerConfig, index: int) -> None:
         super().__init__()
-        self.attention_norm = make_norm(config, config.hidden)
+        place, follows_norm = config.norm_place, index == 0 and config.embedding_norm
+        self.norms_sums, self.norms_outputs = place == "sum", place in ("output", "both")
+        self.attention_norm = optional_norm(
+            config, self.norms_sums or (place != "output" and not follows_norm)
+        )
         self.attention = Attention(config, index)
-        self.mlp_norm = make_norm(config, config.hidden)
+        self.mlp_norm = optional_norm(config, place != "output")
         self.mlp = SparseMLP(config) if config.has_experts(index) else MLP(config)
-        self.norm_first = config.norm_first
-        self.attention_dropout = Dropout(config.residual_dropout if config.drop_attention_output else 0.0)
+        self.attention_output_norm = optional_norm(config, self.norms_outputs)
+        self.mlp_output_norm = optional_norm(config, self.norms_outputs)
+        self.branch_scale = config.branch_scale
+        dropouts = {"residual": config.residual_dropout, "attention": config.attention_dropout, "none": 0.0}
+        self.attention_dropout = Dropout(dropouts[config.attention_output_dropout])
         self.mlp_dropout = Dropout(config.residual_dropout)
 
     def forward(
@@ -154,16 +188,23 @@ class Block(nn.Module):
         before_mlp, after_mlp = (None, output_positions) if sparse else (output_positions, None)
 
         inputs = x if xl_memory is None else torch.cat([x, xl_memory])
-        inputs = self.attention_norm(inputs) if self.norm_first else inputs
+        inputs = inputs if self.norms_sums else self.attention_norm(inputs)
         attended, traced = self.attention(inputs, context, before_mlp)
-        x = select(x, before_mlp)
-        x = self.attention_dropout(attended, x) if self.training else x + attended
-        x = x if self.norm_first else self.attention_norm(x)
+        x = self._add(select(x, before_mlp), attended, self.attention_output_norm, self.attention_dropout)
+        x = self.attention_norm(x) if self.norms_sums else x
 
-        inputs = self.mlp_norm(x) if self.norm_first else x
+        inputs = x if self.norms_sums else self.mlp_norm(x)
         outputs, losses = mlp(inputs, context.layout) if sparse else (mlp(inputs), None)
-        x = select(self.mlp_dropout(outputs, x) if self.training else x + outputs, after_mlp)
-        return x if self.norm_first else self.mlp_norm(x), losses, traced
+        x = select(self._add(x, outputs, self.mlp_output_norm, self.mlp_dropout), after_mlp)
+        return self.mlp_norm(x) if self.norms_sums else x, losses, traced
+
+    def _add(self, residual: Tensor, branch: Tensor, norm: nn.Module, dropout: Dropout) -> Tensor:
+        """Add a branch's output to the residual stream."""
+        if self.norms_outputs:
+            branch = norm(branch)
+        if self.branch_scale != 1:
+            branch = branch * self.branch_scale
+        return dropout(branch, residual) if self.training else residual + branch
 
 
 @dataclass
@@ -210,8 +251,8 @@ def run_with_memory(transformer: Transformer, inputs: ModelInput, memory: XLMemo
         return transformer.blocks[index](x, context, positions, memory.exchange(index, x))
 
     blocks = [partial(run_block, index) for index in range(len(transformer.blocks))]
-    context = transformer.attention_context(inputs.layout, memory=memory)
-    return transformer.run(transformer.own_layers()._replace(blocks=blocks), inputs, context)
+    contexts = transformer.attention_contexts(inputs.layout, memory=memory)
+    return transformer.run(transformer.own_layers()._replace(blocks=blocks), inputs, contexts)
 
 
 def sub_model_layers(supernet: Transformer, small: Transformer) -> Layers:

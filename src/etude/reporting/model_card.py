@@ -26,8 +26,7 @@ from etude.errors import InputError
 from etude.hf.backend_loading import read_backend_config
 from etude.hf.convert import export_config
 from etude.hf.export_peft import LORA_FOLDER
-from etude.hf.families.base import CUSTOM_PREFIX
-from etude.hf.families.registry import FAMILIES, is_headless, read_kind, why_not_native
+from etude.hf.families.registry import FAMILIES, has_stock_class, is_headless, read_kind, why_not_native
 from etude.hf.import_model import read_model_config
 from etude.hf.task_config import read_task_config
 from etude.hf.tensor_files import LazyTensor, open_tensors, open_weights
@@ -129,7 +128,7 @@ class _SavedModel:
 
         name = "".join(config.get("architectures") or ())
         self.stock_class = None  # in `transformers`. It goes into code, so it must be an identifier.
-        if not self.model_type.startswith(CUSTOM_PREFIX):
+        if has_stock_class(self.model_type, self.kind):
             self.stock_class = name if name.isidentifier() else "AutoModel"
 
         if (folder / "model.onnx").is_file():

@@ -6,15 +6,17 @@ An *option* is a field of `TransformerConfig`. A *kind* is what a network's head
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
 
 from etude.config.settings import validate_stored
 from etude.errors import ModelError
+from etude.hf.families.converters import FULL, SLIDING, AlternatingWindows, Converter
 from etude.hf.limits import check_consistent, validate_option
 from etude.model.config import TransformerConfig
 from etude.model.layers import ACTIVATIONS
 
+Entry = TypeVar("Entry")
 CUSTOM_PREFIX = "etude_"  # begins each model type that only Etude loads
 # HF fields that say where a model was, or name files of it that an export does not have.
 FOLDER_FIELDS = ("_name_or_path", "transformers_weights", "auto_map", "custom_pipelines")
@@ -24,10 +26,6 @@ _REQUIRED_OF_ALL: dict[str, Any] = {  # see `Family.required_values`
     "pruned_heads": {},
     "quantization_config": None,
     "per_layer_config": {},
-    "partial_rotary_factor": 1,
-    "rope_parameters.partial_rotary_factor": 1,
-    "rope_parameters.type": "default",  # an older name for `rope_type`
-    "rope_parameters.full_attention": None,  # settings by the layer's type
     "token_classification_bias": True,
 }
 _GPT2_SHAPES = {"base": (12, 768), "medium": (24, 1024), "large": (36, 1280), "xl": (48, 1600)}
@@ -59,10 +57,14 @@ class Family:
     model_type: str  # as in config.json
     classes: Mapping[str, str]  # kind -> HF class. The first is the family's usual kind.
     headless_class: str | None = None  # the HF class without a head, if the family can be saved as one
+    missing_classes: tuple[
+        str, ...
+    ] = ()  # the kinds whose class HF has yet to write, so that only Etude loads it
 
     # The config.
     fixed_options: Mapping[str, Any]  # option -> the value that it has in every model of the family
     fields: Mapping[str, Field]  # option -> the HF field that sets it
+    converters: tuple[Converter, ...] = ()  # for the options that take more than a rename
     # HF field -> the only value that Etude implements. A model with another runs on the transformers backend.
     required_values: Mapping[str, Any] = field(default_factory=dict)
     legacy_fields: Mapping[str, str] = field(default_factory=dict)  # HF field -> its name in transformers 4
@@ -113,6 +115,8 @@ class Family:
                 value = config.get(name)
             options[option] = None if value is None else validate_option(option, value, name)
         architecture = self.make_architecture(**options)
+        for converter in self.converters:
+            architecture = replace(architecture, **converter.read(config, architecture))
         check_consistent(architecture)
         return architecture
 
@@ -127,6 +131,8 @@ class Family:
             section, _, key = name.rpartition(".")
             if value is not None:
                 (config.setdefault(section, {}) if section else config)[key] = value
+        for converter in self.converters:
+            config |= converter.write(architecture)
         return config
 
     def find_unsupported(self, config: Mapping[str, Any]) -> str | None:
@@ -136,11 +142,16 @@ class Family:
             value = _get_field(config, name)
             if value not in (None, required):
                 return f"{name}={value}"
+        alternates = any(isinstance(converter, AlternatingWindows) for converter in self.converters)
         for layer_type in validate_stored(list[str], config.get("layer_types") or [], "layer_types"):
-            if layer_type != "full_attention":
+            if layer_type != FULL and not (alternates and layer_type == SLIDING):
                 return f"layer_types with {layer_type}"
-        activation = self.read_config(config).activation
-        return None if activation in ACTIVATIONS else f"the activation {activation}"
+        for converter in self.converters:
+            if unsupported := converter.find_unsupported(config):
+                return unsupported
+        architecture = self.read_config(config)
+        activations = filter(None, (architecture.activation, architecture.head_activation))
+        return next((f"the activation {name}" for name in activations if name not in ACTIVATIONS), None)
 
     def resolve_aliases(self, config: Mapping[str, Any]) -> dict[str, Any]:
         """Return an HF config with the value of each alias moved to the field that it stands for."""
@@ -158,6 +169,7 @@ class Family:
         """Return the fields of a base model's config that Etude does not use, and that an export keeps."""
         mapped = [entry.name for entry in self.fields.values()]
         mapped += [*self.required_values, *self.legacy_fields.values(), *self.aliases]
+        mapped += [name for converter in self.converters for name in converter.names]
         skipped = {*(name.partition(".")[0] for name in mapped), *FOLDER_FIELDS, *_DERIVED_FIELDS}
         return {name: value for name, value in config.items() if name not in skipped}
 
@@ -182,9 +194,9 @@ class Family:
         return int(found[1]) if found else None
 
 
-def without(fields: Mapping[str, Field], *options: str) -> dict[str, Field]:
-    """Return a family's `fields` without these options, for a relative that lacks them."""
-    return {option: entry for option, entry in fields.items() if option not in options}
+def without(table: Mapping[str, Entry], *keys: str) -> dict[str, Entry]:
+    """Return a family's `fields` or `body` without these keys, for a relative that lacks them."""
+    return {key: entry for key, entry in table.items() if key not in keys}
 
 
 def _group_fused(modules: Mapping[str, str]) -> dict[str, list[str]]:

@@ -1,4 +1,4 @@
-"""The encoder families: BERT, RoBERTa, XLM-RoBERTa, ELECTRA and DistilBERT.
+"""The encoder families: BERT, RoBERTa, XLM-RoBERTa, ELECTRA, DistilBERT and ModernBERT.
 
 `Family`, in `base.py`, says what each argument means.
 """
@@ -6,6 +6,7 @@
 from dataclasses import replace
 
 from etude.hf.families.base import DropoutField, Family, Field
+from etude.hf.families.converters import RotaryFieldsByLayer, TwoSidedWindows
 from etude.hf.task_config import stock_task_classes
 from etude.model.config import CHOICE, CLASSIFICATION, TAGGING
 
@@ -35,7 +36,7 @@ BERT = Family(
     model_type="bert",
     classes={"masked": "BertForMaskedLM", "pairs": "BertForPreTraining"} | stock_task_classes("Bert"),
     headless_class="BertModel",
-    fixed_options={"causal": False, "norm_first": False},
+    fixed_options={"causal": False, "norm_place": "sum", "embedding_norm": True},
     fields={
         "vocab_size": Field("vocab_size", 30522),
         "max_positions": Field("max_position_embeddings", 512),
@@ -162,7 +163,7 @@ DISTILBERT = Family(
         **BERT.fixed_options,
         "pooler_activation": "relu",
         "norm_eps": 1e-12,
-        "drop_attention_output": False,
+        "attention_output_dropout": "none",
     },
     fields={
         "vocab_size": Field("vocab_size", 30522),
@@ -199,6 +200,70 @@ DISTILBERT = Family(
             "head": "vocab_projector",
         },
         **_task_heads("pre_classifier"),
+    },
+    init=None,
+)
+
+_MODERNBERT_TASK_HEAD = {"pooler": "head.dense", "pooler_norm": "head.norm", "head": "classifier"}
+
+# An encoder of Llama's kind of blocks. Two layers in three see only a window on each side.
+MODERNBERT = Family(
+    model_type="modernbert",
+    classes={"masked": "ModernBertForMaskedLM"} | stock_task_classes("ModernBert"),
+    headless_class="ModernBertModel",
+    fixed_options={
+        "causal": False,
+        "embedding_norm": True,
+        "positions": "rotary",
+        "gated_mlp": True,
+        "normed_pooler": True,
+        "attention_output_dropout": "attention",
+    },
+    fields={
+        "vocab_size": Field("vocab_size", 50368),
+        "max_positions": Field("max_position_embeddings", 8192),
+        "layers": Field("num_hidden_layers", 22),
+        "hidden": Field("hidden_size", 768),
+        "heads": Field("num_attention_heads", 12),
+        "ffn": Field("intermediate_size", 1152),
+        "activation": Field("hidden_activation", "gelu"),
+        "head_activation": Field("classifier_activation", "gelu"),
+        "pooler_activation": Field("classifier_activation", "gelu"),
+        "pooling": Field("classifier_pooling", "cls"),
+        "norm_eps": Field("norm_eps", 1e-5),
+        "norm_bias": Field("norm_bias", False),
+        "qkv_bias": Field("attention_bias", False),
+        "attention_output_bias": Field("attention_bias", False),
+        "mlp_bias": Field("mlp_bias", False),
+        "head_dense_bias": Field("classifier_bias", False),
+        "tie_embeddings": Field("tie_word_embeddings", True),
+        "embedding_dropout": Field("embedding_dropout", 0.0),
+        "attention_dropout": Field("attention_dropout", 0.0),
+        "head_dropout": Field("classifier_dropout", 0.0),
+    },
+    converters=(
+        TwoSidedWindows(3, "global_attn_every_n_layers"),
+        RotaryFieldsByLayer((160000.0, 10000.0), ("global_rope_theta", "local_rope_theta"), True),
+    ),
+    required_values={"decoder_bias": True, "mlp_dropout": 0.0},
+    body_prefix="model.",
+    body={
+        "embeddings.tokens": "embeddings.tok_embeddings",
+        "embeddings.norm": "embeddings.norm",
+        "blocks.{}.attention_norm": "layers.{}.attn_norm",
+        "blocks.{}.attention.query": "layers.{}.attn.Wqkv",
+        "blocks.{}.attention.key": "layers.{}.attn.Wqkv",
+        "blocks.{}.attention.value": "layers.{}.attn.Wqkv",
+        "blocks.{}.attention.output": "layers.{}.attn.Wo",
+        "blocks.{}.mlp_norm": "layers.{}.mlp_norm",
+        "blocks.{}.mlp.gate": "layers.{}.mlp.Wi",
+        "blocks.{}.mlp.up": "layers.{}.mlp.Wi",
+        "blocks.{}.mlp.down": "layers.{}.mlp.Wo",
+        "final_norm": "final_norm",
+    },
+    heads={
+        "masked": {"head_dense": "head.dense", "head_norm": "head.norm", "head": "decoder"},
+        **dict.fromkeys((CLASSIFICATION, CHOICE, TAGGING), _MODERNBERT_TASK_HEAD),
     },
     init=None,
 )

@@ -10,6 +10,7 @@ from etude.hf.families.decoders import NO_BIASES, QWEN3, decoder_classes
 from etude.hf.families.encoders import BERT
 from etude.hf.task_config import stock_task_classes
 from etude.model.config import CLASSIFICATION
+from etude.model.rotary import Rotary
 from etude.tasks.registry import TASKS
 
 # GLM and Transformer-XL have blocks like Qwen3's, and save their modules under Etude's own names.
@@ -33,7 +34,7 @@ _CLASSIFIER = {"pooler": "pooler", "head": "classifier"}
 GLM = Family(
     model_type=f"{CUSTOM_PREFIX}glm",
     classes={"infilling": "EtudeGlmForInfilling"} | stock_task_classes("EtudeGlm"),
-    fixed_options=_BLOCKS | _INFILLING | {"rotary_places": True, "rope_theta": 1000.0},
+    fixed_options=_BLOCKS | _INFILLING | {"rotary_places": True, "rotary": Rotary(rope_theta=1000.0)},
     fields={
         "vocab_size": Field("vocab_size", 32768),
         "max_positions": Field("max_position_embeddings", 512),

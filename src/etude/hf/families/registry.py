@@ -8,15 +8,29 @@ from etude.config.schema import ModelConfig
 from etude.errors import ConfigError, suggest
 from etude.hf.backend_loading import language_kind
 from etude.hf.families.base import CUSTOM_PREFIX, Family
-from etude.hf.families.decoders import GPT2, LLAMA, MIXTRAL, QWEN2, QWEN3, QWEN3_MOE
-from etude.hf.families.encoders import BERT, DISTILBERT, ELECTRA, ROBERTA, XLM_ROBERTA
+from etude.hf.families.decoders import (
+    GEMMA3_TEXT,
+    GPT2,
+    GRANITE,
+    LLAMA,
+    MISTRAL,
+    MIXTRAL,
+    OLMO2,
+    OLMO3,
+    PHI3,
+    QWEN2,
+    QWEN3,
+    QWEN3_MOE,
+    SMOLLM3,
+)
+from etude.hf.families.encoders import BERT, DISTILBERT, ELECTRA, MODERNBERT, ROBERTA, XLM_ROBERTA
 from etude.hf.families.etude_only import GLM, GLM_XL, SLICED_BERT, SPEECH, XL, with_experts
 from etude.hf.task_config import read_task_config
 from etude.model.config import TransformerConfig
 
 # List a new family in one of these.
-_DECODERS = (GPT2, LLAMA, QWEN2, QWEN3)
-_ENCODERS = (BERT, ROBERTA, XLM_ROBERTA, DISTILBERT, ELECTRA)
+_DECODERS = (GPT2, LLAMA, QWEN2, QWEN3, MISTRAL, PHI3, SMOLLM3, GRANITE, OLMO2, OLMO3, GEMMA3_TEXT)
+_ENCODERS = (BERT, ROBERTA, XLM_ROBERTA, DISTILBERT, ELECTRA, MODERNBERT)
 _CUSTOM = (GLM, GLM_XL, XL, SLICED_BERT, SPEECH)
 _HF_MOE = (QWEN3_MOE, MIXTRAL)
 
@@ -34,6 +48,12 @@ def why_not_native(config: Mapping[str, Any]) -> str | None:
     """Return what in an HF config keeps the model off Etude's own transformer, or None if nothing does."""
     family = FAMILIES.get(config.get("model_type", ""))
     return family.find_unsupported(config) if family else f"model_type={config.get('model_type')}"
+
+
+def has_stock_class(model_type: str, kind: str) -> bool:
+    """Return whether `transformers` has a class that loads this kind of network of this model type."""
+    family = FAMILIES.get(model_type)
+    return not (model_type.startswith(CUSTOM_PREFIX) or (family and kind in family.missing_classes))
 
 
 def reads_audio(config: Mapping[str, Any]) -> bool:
