@@ -132,13 +132,15 @@ class LoraConfig(Section):
     """The `model.lora` keys."""
 
     rank: Count | None = None
-    """Train a LoRA adapter of this rank, and keep the weights of model.pretrained frozen."""
+    """Train a LoRA adapter of this rank, and keep the weights of model.pretrained frozen. Default: off,
+    unless model.pretrained is an adapter, which then goes on training."""
     alpha: Positive | None = None
     """LoRA's update is scaled by alpha over the rank. Default: twice the rank."""
     dropout: Fraction = 0.0
     """Dropout on the input of the LoRA adapter."""
-    targets: Literal["all", "attention"] = "all"
-    """Which linear layers of each block get a LoRA adapter: all, or attention."""
+    targets: Literal["all", "attention"] | Annotated[Texts, Field(min_length=1)] = "all"
+    """Which layers of each block get LoRA: all but the experts; attention; or a list of those words, of
+    `experts`, and of names in `transformers`, such as [q_proj, v_proj]."""
 
 
 class AudioConfig(Section):

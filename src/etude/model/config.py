@@ -213,19 +213,23 @@ class TransformerConfig:
         return self.layers * (attention + mlp) + rows * self.embedding_dim
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LoRA:
     """The settings of a network's LoRA adapter, as its checkpoints store them."""
 
     rank: int
     alpha: float
     dropout: float
-    targets: str  # all or attention
-    first_block: int  # those below it get none
-    trains_tables: bool  # whether the embedding and output layer train, as they must for added tokens
-    fused_attention: bool  # the family has one matrix for queries, keys and values, and so one product
+    targets: str | tuple[str, ...]  # as in model.lora.targets
+    first_block: int = 0  # those below it get none
+    trains_tables: bool = False  # whether the embedding and output layer train, as they must for added tokens
+    fused_attention: bool = False
     base: str  # the model that it adapts
     token_ids: tuple[int, ...] = ()  # those whose rows train, in embeddings that are otherwise frozen
+    # These come from an imported adapter. Names are those of `transformers`, without the prefix of the body.
+    rslora: bool = False  # whether alpha is divided by the rank's square root, and not by the rank
+    sizes: tuple[tuple[str, int, float], ...] = ()  # each target that has its own rank and alpha, with those
+    trains_whole: tuple[str, ...] = ()  # tensors that the adapter holds in full
 
 
 def with_expert_options(architecture: TransformerConfig, model: ModelConfig) -> TransformerConfig:
