@@ -29,6 +29,7 @@ from etude.hf.families.registry import is_headless, read_kind, reads_audio, why_
 from etude.hf.import_model import HubFormatModel, SavedModel, check_config
 from etude.hf.inheritance import read_inherited, with_inherited
 from etude.hf.limits import DIMENSION, FRACTION
+from etude.hf.lora_targets import apply_lora
 from etude.hf.pretrained import Pretrained
 from etude.hf.task_config import build_cloze_head
 from etude.hf.tensor_files import (
@@ -42,7 +43,6 @@ from etude.hf.tokenizer import read_tokenizer
 from etude.inference.model import Model
 from etude.model.config import LoRA, TransformerConfig
 from etude.model.lazy_weights import build_on_meta, materialize, set_values
-from etude.model.lora import apply_lora
 from etude.model.networks import Companion, Inheritance, Inherited, MaskedLM, NativeNetwork, Network
 from etude.objectives.base import MODEL_FILE
 from etude.objectives.pretrain.electra import GENERATOR, scaled_generator

@@ -56,22 +56,28 @@ def apply_tensor_parallel(root: nn.Module, group: Any) -> dict[Tensor, int]:
                 shard_dims[parameter] = dims[name]
 
     for layer, split in splits.items():
+        lora: Any = getattr(layer, "lora", None)
         if split == "vocabulary":
             kind = VocabParallelEmbedding if isinstance(layer, Embedding) else VocabParallelOutput
             convert(layer, kind, weight=0, bias=0)
         elif isinstance(layer, StackedLinear) and split == "column":  # dimension 0 has the experts
-            shard_dims |= dict.fromkeys(layer.parameters(), 1)
+            shard_dims |= dict.fromkeys(layer.parameters(recurse=False), 1)
+            if lora is not None:
+                convert(lora.down, ReplicatedStackedLinear)
+                shard_dims[lora.up.weight] = 1
         elif isinstance(layer, StackedLinear):
             convert(layer, RowParallelStackedLinear, weight=2)
+            if lora is not None:
+                convert(lora.down, RowParallelStackedLinear, weight=2)
         elif split == "column":
             convert(layer, ColumnParallelLinear, weight=0, bias=0)
-            if hasattr(layer, "lora"):
-                convert(layer.lora.down, ReplicatedLinear)
-                convert(layer.lora.up, ColumnParallelLinear, weight=0)
+            if lora is not None:
+                convert(lora.down, ReplicatedLinear)
+                convert(lora.up, ColumnParallelLinear, weight=0)
         else:
             convert(layer, RowParallelLinear, weight=1)
-            if hasattr(layer, "lora"):
-                convert(layer.lora.down, RowParallelLinear, weight=1)
+            if lora is not None:
+                convert(lora.down, RowParallelLinear, weight=1)
 
     for module in root.modules():
         if isinstance(module, Attention) and module.output in splits:
@@ -147,6 +153,16 @@ class ReplicatedLinear(Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         return F.linear(input, copy_to_group(self.group, self.weight))
+
+
+class ReplicatedStackedLinear(StackedLinear):
+    """A `ReplicatedLinear` for a stack of experts."""
+
+    group: Any
+
+    def forward(self, x: Tensor, counts: list[int]) -> Tensor:
+        weights = copy_to_group(self.group, local_shard(self.weight)).unbind()
+        return torch.cat(list(map(F.linear, x.split(counts), weights)))
 
 
 class RowParallelLinear(Linear):

@@ -1,23 +1,26 @@
 """Exporting the weights that a LoRA run trained as an adapter folder that `peft` loads."""
 
+import math
 import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ModelError
-from etude.hf.convert import export_tensors, fuse, modules_by_hf_name
+from etude.hf.convert import export_tensors, modules_by_hf_name
+from etude.hf.families.registry import find_export_family
+from etude.hf.lora_targets import factor_prefixes, find_targets
 from etude.hf.task_config import write_cloze
 from etude.hf.tensor_files import LazyTensor, open_tensors, write_tensors
 from etude.model.lazy_weights import Source, get_source
-from etude.model.lora import LowRank, TokenRows, is_transposed, merge_lora
+from etude.model.lora import Target, TokenRows, is_transposed, merge_lora
 from etude.model.networks import Network
 from etude.tasks.registry import TASKS
 from etude.utils.files import expand_user, read_json, to_json, write_files
@@ -42,27 +45,28 @@ def write_lora(
         for name, tensor in tensors.items()
         if tuple(tensor.shape) not in embedding_shapes
     }
-    lora_layers = _find_layers_with(LowRank, network)
-    for name, layers in lora_layers.items():
-        tensors[f"{name}.lora_A.weight"] = _fuse_lazily([layers[0].lora.down.weight])
-        tensors[f"{name}.lora_B.weight"] = _fuse_lazily([layer.lora.up.weight for layer in layers])
+    targets = {name: target for name, target in find_targets(network).items() if target.products}
+    for name, prefix in factor_prefixes(targets).items():
+        tensors[f"{prefix}.lora_A.weight"], tensors[f"{prefix}.lora_B.weight"] = _factors(targets[name])
     token_rows = _trained_token_rows(network)
     for name, rows in token_rows.items():
         tensors[f"{name}.token_adapter.trainable_tokens_delta"] = rows
     write_tensors(folder / _WEIGHTS, {_PREFIX + name: t._replace(dtype=dtype) for name, t in tensors.items()})
-    transposed = any(is_transposed(layers[0]) for layers in lora_layers.values())
+    stacks = [name for name, target in targets.items() if target.is_stack]
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": _TASK_TYPES.get(network.kind),
         _BASE_FIELD: _portable_base_name(lora.base),
         "r": lora.rank,
         "lora_alpha": lora.alpha,
-        "lora_dropout": lora.dropout,
-        "target_modules": list(lora_layers),
+        "lora_dropout": 0.0 if stacks else lora.dropout,  # `peft` refuses any beside experts
+        "target_modules": [name for name in targets if name not in stacks],
         "modules_to_save": sorted(heads) if network.architecture.task else None,
-        "fan_in_fan_out": transposed or lora.fused_attention,
+        "fan_in_fan_out": not stacks and _has_transposed_layers(network, targets),
         "inference_mode": True,
     }
+    if stacks:
+        config["target_parameters"] = stacks
     if token_rows:
         config["trainable_token_indices"] = {name: list(lora.token_ids) for name in token_rows}
     write_files(folder, {_CONFIG: to_json(config)} | tokenizer.files())
@@ -75,7 +79,10 @@ def copy_lora(source: Path, folder: Path, dtype: torch.dtype) -> None:
     rank = config.get("r")
     factors = [(name, t.shape) for name, t in open_tensors(source / _WEIGHTS).items() if ".lora_" in name]
     # A is [rank, inputs], and B is [outputs, rank].
-    fits = [len(shape) == 2 and shape[1 if ".lora_B" in name else 0] == rank for name, shape in factors]
+    fits = [
+        len(shape) == 2 and (shape[1 if ".lora_B" in name else 0] == rank or "experts" in name)
+        for name, shape in factors
+    ]
     if not fits or not all(fits):
         raise ModelError(f"The rank in {source / _CONFIG} is not that of {_WEIGHTS}.")
     json_files = list(source.glob("*.json"))
@@ -107,28 +114,40 @@ def _portable_base_name(base: str) -> str:
     return f"{path.parent.name}/model" if path.name == "model" else path.name
 
 
-def _find_layers_with(kind: type[nn.Module], network: Network) -> dict[str, list[Any]]:
-    layers = modules_by_hf_name(network).items()
-    return {name: modules for name, modules in layers if isinstance(getattr(modules[0], "lora", None), kind)}
+def _has_transposed_layers(network: Network, targets: Mapping[str, Target]) -> bool:
+    if network.hf_model is not None:
+        return any(is_transposed(target.parts[0]) for target in targets.values())
+    return any(name.endswith(find_export_family(network.architecture).transposed) for name in targets)
+
+
+def _factors(target: Target) -> tuple[LazyTensor, LazyTensor]:
+    """Return A, [rank, inputs], and B, [outputs, rank]. With experts, the rank is that many times as high."""
+    down, ups = target.products[0].down.weight, [product.up.weight for product in target.products]
+    rank, outputs = math.prod(down.shape[:-1]), sum(up.size(-2) for up in ups)
+    return (
+        LazyTensor((rank, down.size(-1)), lambda: get_source(down)().reshape(rank, -1)),
+        LazyTensor((outputs, rank), partial(_read_ups, ups)),
+    )
+
+
+def _read_ups(ups: Sequence[Tensor]) -> Tensor:
+    fused = torch.cat([get_source(up)() for up in ups], dim=-2)
+    return fused if fused.ndim == 2 else fused.permute(1, 2, 0).flatten(1)  # the experts vary fastest
 
 
 def _trained_token_rows(network: Network) -> dict[str, LazyTensor]:
     """Return each layer's trained rows, which `peft` puts in place of the base's. It ties a head itself."""
-    layers = {name: modules[0] for name, modules in _find_layers_with(TokenRows, network).items()}
+    layers = {name: modules[0] for name, modules in modules_by_hf_name(network).items()}
     merged, embedding = merge_lora(network), network.token_embedding
     return {
         name: LazyTensor(
             tuple(layer.lora.update.shape), partial(_read_rows, merged[layer.weight], layer.lora.ids)
         )
         for name, layer in layers.items()
-        if layer is embedding or layer.weight is not embedding.weight
+        if isinstance(getattr(layer, "lora", None), TokenRows)
+        and (layer is embedding or layer.weight is not embedding.weight)
     }
 
 
 def _read_rows(embedding: Source, ids: list[int]) -> Tensor:
     return embedding()[ids]
-
-
-def _fuse_lazily(parameters: Sequence[Tensor]) -> LazyTensor:
-    read = partial(fuse, [get_source(parameter) for parameter in parameters])
-    return LazyTensor((sum(map(len, parameters)), parameters[0].size(1)), read)

@@ -5,20 +5,19 @@ frozen embedding or output layer can train too, as `peft`'s trainable tokens do.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from etude.errors import ConfigError, ModelError
-from etude.model.attention import Attention
 from etude.model.config import LoRA
 from etude.model.heads import TaskNetwork
-from etude.model.layers import Dropout, Linear, OutputLayer
+from etude.model.layers import Dropout, Linear, StackedLinear
 from etude.model.lazy_weights import Source, build_on_meta, defer, get_source
 from etude.model.networks import Network
 from etude.utils.rng import Stream
@@ -48,8 +47,38 @@ def count_frozen_blocks(extent: int | str | None, blocks: int) -> int:
     return extent if isinstance(extent, int) else blocks if extent == "all" else 0
 
 
-def apply_lora(network: Network, lora: LoRA, stream: Stream) -> None:
-    """Freeze the body and add LoRA to its blocks.
+class Target(NamedTuple):
+    """A weight that LoRA can adapt, as `transformers` holds it: one product covers all of its parts."""
+
+    block: int
+    path: str  # of its first part, within the block
+    parts: Sequence[Any]  # the modules that hold its rows: several where `transformers` fuses them
+    parameter: str = "weight"  # a module of `transformers` holds several stacks of experts, each by its name
+
+    @property
+    def is_stack(self) -> bool:
+        """Whether it has a matrix for each expert."""
+        return self.parameter != "weight" or isinstance(self.parts[0], StackedLinear)
+
+    @property
+    def is_attention(self) -> bool:
+        """Whether it is one of the attention's layers."""
+        return bool(re.search("att(n|ention)", self.path, re.IGNORECASE))
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        """Each part's [outputs, inputs], or [experts, outputs, inputs]."""
+        return [_matrix_shape(part, self.parameter) for part in self.parts]
+
+    @property
+    def products(self) -> list["LowRank"]:
+        """Each part's product, or none if it is not adapted. They share one `down`."""
+        found = (_find_products(part).get(self.parameter) for part in self.parts)
+        return [product for product in found if product is not None]
+
+
+def adapt(network: Network, lora: LoRA, targets: Mapping[str, Target], stream: Stream) -> None:
+    """Freeze the body, and add a product to each of the targets.
 
     A task's head still trains, and so do the embeddings if they grew, or else the rows of `lora.token_ids`.
     """
@@ -61,12 +90,17 @@ def apply_lora(network: Network, lora: LoRA, stream: Stream) -> None:
         if not all(0 <= id_ < network.architecture.vocab_size for id_ in lora.token_ids):
             raise ModelError("LoRA trains a token that the vocabulary lacks.")
         add_token_rows(network, network.vocabulary_tensors(), lora.token_ids)
-    if lora.first_block >= len(network.blocks):
-        raise ConfigError("model.freeze leaves no block for model.lora to adapt.")
-    for index, block in enumerate(network.blocks):
-        if index >= lora.first_block:
-            add_lora(block, lora, stream.fork(index))
+    sizes = {name: (rank, alpha) for name, rank, alpha in lora.sizes}
+    for name, target in targets.items():
+        rank, alpha = sizes.get(name, (lora.rank, lora.alpha))
+        scale = lora_scale(rank, alpha, lora.rslora)
+        _add_products(target, rank, scale, lora.dropout, stream.fork(target.block).fork(target.path))
     network.lora = lora
+
+
+def lora_scale(rank: int, alpha: float, rslora: bool) -> float:
+    """Return what a product is multiplied by. Rank-stabilised LoRA is from Kalajdzievski (2023)."""
+    return alpha / (rank**0.5 if rslora else rank)
 
 
 def _body_parameters(network: Network) -> list[Tensor]:
@@ -75,51 +109,85 @@ def _body_parameters(network: Network) -> list[Tensor]:
 
 
 class LowRank(nn.Module):
-    """The low-rank product that is added to one frozen layer's output."""
+    """The low-rank product that is added to one frozen layer's output, or one for each of its experts."""
 
-    def __init__(self, inputs: int, outputs: int, lora: LoRA) -> None:
+    def __init__(self, shape: tuple[int, ...], rank: int, scale: float, dropout: float) -> None:
         super().__init__()
-        self.scale = lora.alpha / lora.rank
-        self.dropout = Dropout(lora.dropout)
-        self.down = Linear(inputs, lora.rank, bias=False)
-        self.up = Linear(lora.rank, outputs, bias=False)
+        *experts, outputs, inputs = shape
+        layer = partial(StackedLinear, experts[0]) if experts else Linear
+        self.scale = scale
+        self.dropout = Dropout(0.0 if experts else dropout)  # `transformers` cannot drop an expert's inputs
+        self.down = layer(inputs, rank, bias=False)
+        self.up = layer(rank, outputs, bias=False)
 
-    def forward(self, x: Tensor) -> Tensor:
-        """Return what to add to the frozen layer's output for the input `x`."""
-        return self.up(self.down(self.dropout(x)) * self.scale)
+    def forward(self, x: Tensor, *counts: list[int]) -> Tensor:
+        """Return what to add to the frozen layer's output for `x`. Experts take their `counts` of it too."""
+        return self.up(self.down(self.dropout(x), *counts) * self.scale, *counts)
 
 
-def add_lora(block: nn.Module, lora: LoRA, stream: Stream) -> None:
-    """Add LoRA to a block's target layers. Each keeps its class and names, and gains a child, `lora`."""
-    layer: Any
-    for name, layer in list(block.named_modules()):
-        is_linear = isinstance(layer, nn.Linear) and not isinstance(layer, OutputLayer)
-        is_target = lora.targets == "all" or re.search("att(n|ention)", name, re.IGNORECASE)
-        if is_target and (is_linear or is_transposed(layer)):
-            outputs, inputs = layer.weight.shape[::-1] if is_transposed(layer) else layer.weight.shape
-            layer.lora = build_on_meta(LowRank, inputs, outputs, lora)
-            defer(layer.lora.down.weight, partial(_uniform, lora.rank, inputs, stream.fork(name)))
-            defer(layer.lora.up.weight, partial(torch.zeros, outputs, lora.rank))
-            layer.register_forward_hook(_add_product)
-    for part in block.modules():
-        if lora.fused_attention and isinstance(part, Attention):
-            first, *others = (each.get_submodule("lora.down") for each in (part.query, part.key, part.value))
-            for down in others:
-                down.weight = first.weight
+def _add_products(target: Target, rank: int, scale: float, dropout: float, stream: Stream) -> None:
+    """Give each part a child, `lora`. It keeps its class and its names."""
+    products = [build_on_meta(LowRank, shape, rank, scale, dropout) for shape in target.shapes]
+    down = products[0].down.weight
+    defer(down, partial(_uniform, down.shape, stream))
+    for part, product in zip(target.parts, products, strict=True):
+        product.down.weight = down
+        defer(product.up.weight, partial(torch.zeros, product.up.weight.shape))
+        if target.parameter == "weight":
+            part.lora = product
+            part.register_forward_hook(_add_product)
+            continue
+        if not hasattr(part, "lora"):
+            part.lora = nn.ModuleDict()
+            part.register_forward_pre_hook(_shadow_stacks)
+            part.register_forward_hook(_unshadow_stacks, always_call=True)
+        part.lora[target.parameter] = product
+
+
+def _find_products(module: nn.Module) -> dict[str, Any]:
+    """Return a module's own products, by the name of the parameter that each adapts."""
+    added = getattr(module, "lora", None)
+    if isinstance(added, nn.ModuleDict):
+        return dict(added.items())
+    return {"weight": added} if isinstance(added, LowRank) else {}
+
+
+def _matrix_shape(module: Any, parameter: str) -> tuple[int, ...]:
+    if isinstance(module, nn.Linear):
+        return module.out_features, module.in_features
+    *experts, rows, columns = getattr(module, parameter).shape
+    return (*experts, columns, rows) if is_transposed(module) else (*experts, rows, columns)
 
 
 def is_transposed(layer: nn.Module) -> bool:
-    """Return whether its weight is [inputs, outputs], as in GPT-1 and GPT-2 in `transformers`."""
-    return type(layer).__name__ == "Conv1D"
+    """Return whether its matrices are [inputs, outputs], as `transformers` has GPT-2's and some experts'."""
+    return type(layer).__name__ == "Conv1D" or getattr(layer, "is_transposed", False)
 
 
-def _add_product(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-    return output + layer.lora(inputs[0])
+def _add_product(layer: Any, inputs: tuple[Any, ...], output: Tensor) -> Tensor:
+    return output + layer.lora(*inputs)
 
 
-def _uniform(rank: int, inputs: int, stream: Stream) -> Tensor:
-    generator = torch.Generator().manual_seed(stream.key)
-    return torch.empty(rank, inputs).uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator)
+def _shadow_stacks(experts: Any, inputs: tuple[Any, ...]) -> None:
+    """Hide each stack behind its adapted value for one pass, since the module reads them as it pleases."""
+    for name, product in experts.lora.items():
+        update = _update(experts, product.scale, product.up.weight, product.down.weight)
+        vars(experts)[name] = getattr(experts, name) + update
+
+
+def _unshadow_stacks(experts: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    for name in experts.lora:
+        vars(experts).pop(name, None)
+
+
+def _update(layer: nn.Module, scale: float, up: Tensor, down: Tensor) -> Tensor:
+    product = scale * up @ down
+    return product.mT if is_transposed(layer) else product
+
+
+def _uniform(shape: torch.Size, stream: Stream) -> Tensor:
+    bound = shape[-1] ** -0.5
+    return torch.empty(shape).uniform_(-bound, bound, generator=torch.Generator().manual_seed(stream.key))
 
 
 class TokenRows(nn.Module):
@@ -185,10 +253,11 @@ def merge_lora(network: Network) -> dict[Tensor, Source]:
     sources = {parameter: get_source(parameter) for parameter in base_parameters(network).values()}
     layer: Any
     for layer in network.modules():
+        for name, product in _find_products(layer).items():
+            weight = getattr(layer, name)
+            sources[weight] = partial(_merged, sources[weight], layer, product)
         added = getattr(layer, "lora", None)
-        if isinstance(added, LowRank):
-            sources[layer.weight] = partial(_merged, sources[layer.weight], layer)
-        elif isinstance(added, TokenRows):  # from the unmerged values, since tied layers both come here
+        if isinstance(added, TokenRows):  # from the unmerged values, since tied layers both come here
             sources[layer.weight] = partial(_with_rows, get_source(layer.weight), added)
     if isinstance(network, TaskNetwork) and network.task.problem == "regression":
         task, head = network.task, network.output_layer
@@ -198,9 +267,9 @@ def merge_lora(network: Network) -> dict[Tensor, Source]:
     return sources
 
 
-def _merged(weight: Source, layer: Any) -> Tensor:
-    product = layer.lora.scale * get_source(layer.lora.up.weight)() @ get_source(layer.lora.down.weight)()
-    return weight() + (product.T if is_transposed(layer) else product)
+def _merged(weight: Source, layer: nn.Module, product: LowRank) -> Tensor:
+    up, down = get_source(product.up.weight)(), get_source(product.down.weight)()
+    return weight() + _update(layer, product.scale, up, down)
 
 
 def _with_rows(embedding: Source, rows: TokenRows) -> Tensor:

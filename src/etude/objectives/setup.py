@@ -20,13 +20,13 @@ from etude.data.text.packing import Passage, passage_splits, stream_splits
 from etude.data.text.token_store import TokenView
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError
-from etude.hf.convert import modules_by_hf_name
 from etude.hf.families.registry import adapt_to_kind
+from etude.hf.lora_targets import apply_lora
 from etude.hf.pretrained import Pretrained
 from etude.hf.task_config import read_task_config
 from etude.model.config import LoRA, TaskConfig, TransformerConfig
 from etude.model.lazy_weights import build_on_meta, initialise
-from etude.model.lora import apply_lora, count_frozen_blocks, freeze
+from etude.model.lora import count_frozen_blocks, freeze
 from etude.model.networks import (
     CausalLM,
     InfillingLM,
@@ -218,16 +218,15 @@ def _freeze_or_add_lora(network: Network, setup: Setup) -> None:
         return
     if network.architecture.experts != saved.experts:
         raise ConfigError("model.lora would leave the new experts untrained. Upcycle the model first.")
-    base = model.pretrained
+    base, targets = model.pretrained, model.lora.targets
     assert base is not None and model.lora.alpha is not None
     lora = LoRA(
         rank=model.lora.rank,
         alpha=model.lora.alpha,
         dropout=model.lora.dropout,
-        targets=model.lora.targets,
+        targets=targets if isinstance(targets, str) else tuple(targets),
         first_block=count_frozen_blocks(model.freeze, len(network.blocks)),
         trains_tables=grown,
-        fused_attention=max(map(len, modules_by_hf_name(network).values())) > 1,
         base=str(Path(base) / "model") if is_run_folder(Path(base)) else base,
         token_ids=() if grown else token_ids,
     )
