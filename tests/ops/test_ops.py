@@ -11,7 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from etude.ops import attention, cross_entropy, dispatch
 from etude.ops.attention import attend
 from etude.ops.cross_entropy import SoftTargets, linear_cross_entropy, sample_tokens
-from etude.ops.layers import dropout, gelu_tanh, linear, make_rotation, rms_norm, rotate
+from etude.ops.layers import dropout, gelu_tanh, linear, rms_norm
+from etude.ops.rotary import Rotation, rotate
 
 
 @pytest.fixture(autouse=True)
@@ -112,9 +113,9 @@ def test_rotary_turns_pairs_of_features():
     positions = torch.tensor([0, 1, 2, 0, 1, 9])
     angles = positions[:, None, None] * 100 ** (-torch.arange(4) / 4)
     turned = torch.complex(x[..., :4], x[..., 4:]) * torch.polar(torch.ones(()), angles)
-    tuned, plain = rotate(x, make_rotation(positions, 8, 100.0)), torch.cat([turned.real, turned.imag], -1)
+    tuned, plain = rotate(x, Rotation.by(angles[:, 0])), torch.cat([turned.real, turned.imag], -1)
     torch.testing.assert_close(tuned, plain, atol=1e-5, rtol=0)
-    assert torch.autograd.gradcheck(lambda x: rotate(x, make_rotation(positions, 8, 100.0)), [x])
+    assert torch.autograd.gradcheck(lambda x: rotate(x, Rotation.by(angles[:, 0])), [x])
 
 
 @pytest.mark.parametrize("p", [0.1, 0.5])

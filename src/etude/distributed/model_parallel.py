@@ -84,7 +84,7 @@ def apply_tensor_parallel(root: nn.Module, group: Any) -> dict[Tensor, int]:
             convert(module, HeadParallelAttention)
             for norm in (module.query_norm, module.key_norm):
                 if isinstance(norm, RMSNorm):
-                    convert(norm, HeadParallelNorm)
+                    convert(norm, ProjectionParallelNorm if module.norms_span_heads else HeadParallelNorm)
         elif isinstance(module, MLP | Experts):
             module.register_forward_pre_hook(lambda _, inputs: (copy_to_group(group, inputs[0]), *inputs[1:]))
         elif isinstance(module, SparseMLP):
@@ -136,7 +136,19 @@ class HeadParallelNorm(RMSNorm):
     group: Any
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, copy_to_group(self.group, self.weight), self.eps)
+        return rms_norm(x, copy_to_group(self.group, self.gain), self.eps)
+
+
+class ProjectionParallelNorm(RMSNorm):
+    """A query or key norm that spans all the heads, of which this rank has some."""
+
+    group: Any
+
+    def forward(self, x: Tensor) -> Tensor:
+        group, wide = self.group, x.float()
+        squares = copy_to_group(group, sum_over_group(group, wide.square().sum(dim=-1, keepdim=True)))
+        gain = copy_to_group(group, self.gain).chunk(dist.get_world_size(group))[dist.get_rank(group)]
+        return (wide * (squares / len(self.gain) + self.eps).rsqrt() * gain).to(x.dtype)
 
 
 class ColumnParallelLinear(Linear):

@@ -1,11 +1,11 @@
-"""Faster CPU versions of the small layers: GELU, RMSNorm, rotary positions, dropout and the linear layer.
+"""Faster CPU versions of the small layers: GELU, RMSNorm, dropout and the linear layer.
 
 Each falls back on plain PyTorch on an accelerator, and under `torch.compile`.
 """
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -81,61 +81,6 @@ class _RMSNorm(torch.autograd.Function):
         )
         centring = (grad @ weight).unsqueeze_(-1).mul_(scale)
         return grad_x.add_(centring, alpha=1 / x.size(-1)), grad_weight, None
-
-
-class Rotation(NamedTuple):
-    """Rotary positions. They pair feature i with feature i + head_dim / 2, as `transformers` does."""
-
-    cos: Tensor  # [tokens, 1, head_dim]
-    sin: Tensor  # [tokens, 1, head_dim], its first half negated
-
-
-def make_rotation(positions: Tensor, head_dim: int, theta: float) -> Rotation:
-    """Return the rotation for these positions, with `theta` as the base of its frequencies."""
-    return _rotation(_angles(positions, head_dim // 2, theta))
-
-
-def make_2d_rotation(first: Tensor, second: Tensor, head_dim: int, theta: float) -> Rotation:
-    """Return a rotation in which half of the pairs of features turn with each of two positions."""
-    some = head_dim // 4
-    angles = _angles(first, head_dim // 2 - some, theta), _angles(second, some, theta)
-    return _rotation(torch.cat(angles, -1))
-
-
-def _angles(positions: Tensor, pairs: int, theta: float) -> Tensor:
-    exponents = torch.arange(pairs, device=positions.device, dtype=torch.float32) / pairs
-    return positions[:, None, None] * (1.0 / theta**exponents)
-
-
-def _rotation(angles: Tensor) -> Rotation:
-    cos, sin = angles.cos(), angles.sin()
-    return Rotation(torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1))
-
-
-def rotate(x: Tensor, rotation: Rotation) -> Tensor:
-    """Apply rotary positions to queries or keys, [tokens, heads, head_dim]."""
-    cos, sin = rotation if x.dtype == rotation.cos.dtype else (part.to(x.dtype) for part in rotation)
-    if eager_on_cpu(x):
-        return _Rotate.apply(x, cos, sin) if x.requires_grad else _rotated(x, cos, sin)
-    return x * cos + x.roll(x.size(-1) // 2, dims=-1) * sin
-
-
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    return x.roll(x.size(-1) // 2, dims=-1).mul_(sin).addcmul_(x, cos)
-
-
-class _Rotate(torch.autograd.Function):
-    """Works in place on one new tensor. The gradient is the opposite rotation."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.save_for_backward(cos, sin)
-        return _rotated(x, cos, sin)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        cos, sin = ctx.saved_tensors
-        return grad.roll(grad.size(-1) // 2, dims=-1).mul_(-sin).addcmul_(grad, cos), None, None
 
 
 class DropoutMasks:
