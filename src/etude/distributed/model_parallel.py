@@ -7,6 +7,7 @@ every rank has the whole hidden state.
 Under expert parallelism each rank holds some of a layer's experts, and tokens travel to them.
 """
 
+import math
 from typing import Any, Literal
 
 import torch
@@ -19,8 +20,9 @@ from etude.model.attention import Attention, QueriesAndKeys
 from etude.model.layers import MLP, Embedding, Experts, Linear, OutputLayer, RMSNorm, SparseMLP, StackedLinear
 from etude.model.networks import Network
 from etude.ops.collectives import all_to_all, copy_to_group, max_over_group, sum_over_group
-from etude.ops.cross_entropy import SoftTargets, TokenLoss, VocabularySplit, linear_cross_entropy
-from etude.ops.layers import rms_norm
+from etude.ops.cross_entropy import AddedRows, SoftTargets, TokenLoss, VocabularySplit, linear_cross_entropy
+from etude.ops.layers import plain_linear, rms_norm, widen_rows
+from etude.ops.storage import NF4_BLOCK, full_shape, is_nf4
 from etude.utils.dtensor import is_sharded_along, local_shard, local_slices
 
 Split = Literal["column", "row", "vocabulary"]  # a rank has some of a layer's outputs, inputs or tokens
@@ -52,7 +54,9 @@ def apply_tensor_parallel(root: nn.Module, group: Any) -> dict[Tensor, int]:
     def convert(module: nn.Module, kind: type[nn.Module], **dims: int) -> None:
         module.__class__, module.group = kind, group
         for name, parameter in module.named_parameters(recurse=False):
-            if name in dims:
+            # NF4's blocks cannot be cut, so if they do not divide evenly, each rank keeps them all.
+            by_blocks = is_nf4(parameter) and dims.get(name) == parameter.ndim - 2
+            if name in dims and not (by_blocks and parameter.size(-2) % dist.get_world_size(group)):
                 shard_dims[parameter] = dims[name]
 
     for layer, split in splits.items():
@@ -155,7 +159,7 @@ class ColumnParallelLinear(Linear):
     """A linear layer that computes this rank's share of the outputs."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.linear(input, local_shard(self.weight), local_shard(self.bias))
+        return plain_linear(input, local_shard(self.weight), local_shard(self.bias))
 
 
 class ReplicatedLinear(Linear):
@@ -183,7 +187,7 @@ class RowParallelLinear(Linear):
     group: Any
 
     def forward(self, input: Tensor) -> Tensor:
-        total = sum_over_group(self.group, F.linear(input, local_shard(self.weight)))
+        total = sum_over_group(self.group, plain_linear(*_own_columns(self, input), None))
         return total if self.bias is None else total + self.bias.to(total.dtype)
 
 
@@ -193,11 +197,27 @@ class RowParallelStackedLinear(StackedLinear):
     group: Any
 
     def forward(self, x: Tensor, counts: list[int]) -> Tensor:
-        total = sum_over_group(self.group, self.project(x, counts, None))
+        x, weights = _own_columns(self, x)
+        products = map(plain_linear, x.split(counts), weights.unbind(), [None] * len(counts))
+        total = sum_over_group(self.group, torch.cat(list(products)))
         if self.bias is None:
             return total
         biases = local_shard(self.bias).to(total.dtype).unbind()
         return torch.cat(list(map(torch.add, total.split(counts), biases)))
+
+
+def _own_columns(layer: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the input and the weight of this rank's part of a row-parallel product.
+
+    Of an NF4 weight that is whole, it takes the blocks that the input reaches, and pads the input to them.
+    """
+    weight = local_shard(layer.weight)
+    if not is_nf4(weight) or is_sharded_along("tensor", layer.weight):
+        return x, weight
+    share = math.ceil(full_shape(weight)[-1] / dist.get_world_size(layer.group))
+    first, before = divmod(share * dist.get_rank(layer.group), NF4_BLOCK)
+    x = F.pad(x, (before, -(before + x.size(-1)) % NF4_BLOCK))
+    return x, weight.narrow(-2, first, x.size(-1) // NF4_BLOCK)
 
 
 def _vocabulary_split(layer: Any) -> VocabularySplit:
@@ -212,7 +232,8 @@ class VocabParallelEmbedding(Embedding):
     def forward(self, input: Tensor) -> Tensor:
         """Look up the ids that this rank holds, give zeros for the others, and all-reduce."""
         rows, here = _vocabulary_split(self).locate(input)
-        return sum_over_group(self.group, F.embedding(rows, local_shard(self.weight)) * here[..., None])
+        vectors = widen_rows(F.embedding(rows, local_shard(self.weight)))
+        return sum_over_group(self.group, vectors * here[..., None])
 
 
 class VocabParallelOutput(OutputLayer):
@@ -222,16 +243,15 @@ class VocabParallelOutput(OutputLayer):
 
     def forward(self, input: Tensor) -> Tensor:
         _, ids, size = _vocabulary_split(self)
-        own = F.linear(copy_to_group(self.group, input), local_shard(self.weight), local_shard(self.bias))
+        own = plain_linear(copy_to_group(self.group, input), local_shard(self.weight), local_shard(self.bias))
         return sum_over_group(self.group, F.pad(own, (ids.start, size - ids.stop)))
 
     def loss(self, hidden: Tensor, targets: Tensor, soft: SoftTargets | None = None) -> TokenLoss:
         hidden, split = copy_to_group(self.group, hidden), _vocabulary_split(self)
         weight, bias = local_shard(self.weight), local_shard(self.bias)
-        rows = getattr(self, "lora", None)
-        if rows is not None:  # the rows of some tokens train while the embedding is frozen
-            weight = rows.added_to(weight, split.ids.start, copy_to_group(self.group, rows.update))
-        return linear_cross_entropy(hidden, weight, bias, targets, split=split, soft=soft)
+        rows = getattr(self, "lora", None)  # the rows of some tokens may train while the embedding is frozen
+        added = rows and AddedRows(rows.ids, copy_to_group(self.group, rows.update))
+        return linear_cross_entropy(hidden, weight, bias, targets, split=split, soft=soft, rows=added)
 
 
 def find_split_experts(root: nn.Module) -> dict[SparseMLP, nn.Module]:

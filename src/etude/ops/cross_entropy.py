@@ -5,7 +5,7 @@ In `linear_cross_entropy`, logits, softmax and both gradients pass through one r
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from etude.ops.collectives import all_reduce
 from etude.ops.dispatch import has_triton
+from etude.ops.storage import rows_to_widen
 
 _CPU_CHUNK_ELEMENTS = 2**23  # enough for efficient products, and about the last-level cache
 _STRIP_ELEMENTS = 2**20  # stay in the cache over the passes of the softmax
@@ -67,6 +68,18 @@ class VocabularySplit(NamedTuple):
         return (ids - self.ids.start).where(here, 0), here
 
 
+class AddedRows(NamedTuple):
+    """What training adds to some rows of a frozen weight."""
+
+    ids: Sequence[int]
+    update: Tensor  # [ids, dim]
+
+    def within(self, ids: slice) -> "AddedRows":
+        """Return those in a run of ids, numbered from its start."""
+        here = [index for index, id_ in enumerate(self.ids) if ids.start <= id_ < ids.stop]
+        return AddedRows([self.ids[index] - ids.start for index in here], self.update[here])
+
+
 def linear_cross_entropy(
     hidden: Tensor,
     weight: Tensor,
@@ -75,24 +88,32 @@ def linear_cross_entropy(
     chunk_rows: int | None = None,
     split: VocabularySplit | None = None,
     soft: SoftTargets | None = None,
+    rows: AddedRows | None = None,
 ) -> TokenLoss:
     """Return the cross-entropy of `F.linear(hidden, weight, bias)`, without holding all of those logits.
 
     `hidden` is [tokens, dim], of the scored positions only. `weight` is [vocabulary, dim], and `targets`
-    is [tokens]. Under a `split`, the gradient of `hidden` is only this rank's part of it.
+    is [tokens]. Under a `split`, the gradient of `hidden` is only this rank's part of it, and so is that
+    of the added `rows`. A frozen weight may be in 16 bits, whatever the precision of the pass.
     """
-    device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    device, dtype = hidden.device.type, torch.promote_types(hidden.dtype, weight.dtype)
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else dtype
     plain = split is None and soft is None and torch.is_grad_enabled()
     use_triton = plain and dtype.itemsize == 2 and has_triton(hidden.device)
-    rows = chunk_rows or _chunk_rows(hidden, split.size if split else len(weight), use_triton)
+    chunk_rows = chunk_rows or _chunk_rows(hidden, split.size if split else len(weight), use_triton)
     if dtype == torch.float16:
-        rows = min(rows, _MAX_FP16_ROWS)
+        chunk_rows = min(chunk_rows, _MAX_FP16_ROWS)
+    rows = rows.within(split.ids) if rows and split else rows
+    update = rows.update if rows and torch.is_grad_enabled() else None
     if not torch.is_grad_enabled():  # `needs_input_grad` does not know about no_grad
         hidden, weight, bias = hidden.detach(), weight.detach(), None if bias is None else bias.detach()
     scorer = _Scorer(hidden, weight, bias, targets, split, soft)
+    scorer.needs_gradient |= update is not None and update.requires_grad
     with torch.autocast(device, enabled=False):
-        total = _LinearCrossEntropy.apply(hidden, weight, bias, scorer, rows, dtype, use_triton)
+        matrix = _OutputMatrix(weight, rows, dtype)
+        total = _LinearCrossEntropy.apply(
+            hidden, weight, bias, update, matrix, scorer, chunk_rows, use_triton
+        )
     return TokenLoss(total, scorer.losses, scorer.best, scorer.divergences)
 
 
@@ -169,6 +190,43 @@ class _Scorer:
         return hard if soft is None else soft.hard_weight * hard + soft.soft_weight * self.divergences.sum()
 
 
+class _OutputMatrix:
+    """The weight in the dtype of the pass, with any added rows, and padded to suit the device.
+
+    A large frozen one is converted a part at a time, whenever it is read.
+    """
+
+    def __init__(self, weight: Tensor, rows: AddedRows | None, dtype: torch.dtype) -> None:
+        self._weight, self.rows, self.dtype = weight.detach(), rows, dtype
+        self.padded_size = len(weight) + (-len(weight) % _ALIGNMENT if weight.is_cuda else 0)
+        is_copied = weight.dtype != dtype or rows is not None
+        divided = is_copied and not weight.requires_grad
+        self._parts = _slices(self.padded_size, rows_to_widen(weight) if divided else self.padded_size)
+        self._whole = self._convert(self._parts[0]) if len(self._parts) == 1 else None
+
+    def project(self, states: Tensor, out: Tensor) -> Tensor:
+        """Write the logits of `states` to the first columns of `out`, and return those."""
+        for ids, part in self._read():
+            torch.mm(states, part.T, out=out[: len(states), ids])
+        return out[: len(states), : self.padded_size]
+
+    def project_back(self, grad_logits: Tensor, out: Tensor) -> None:
+        """Write the gradient of the states to `out`."""
+        for ids, part in self._read():
+            (out.add_ if ids.start else out.copy_)(grad_logits[:, ids] @ part)
+
+    def _read(self) -> Iterator[tuple[slice, Tensor]]:
+        return ((ids, self._convert(ids) if self._whole is None else self._whole) for ids in self._parts)
+
+    def _convert(self, ids: slice) -> Tensor:
+        stored, added = self._weight[ids], self.rows and self.rows.within(ids)
+        if not (added and added.ids):
+            return _padded_to_alignment(stored, self.dtype)
+        part, own = _padded_to_alignment(stored, self.dtype, copy=True), list(added.ids)
+        part[own] = (stored[own] + added.update.detach()).to(self.dtype)
+        return part
+
+
 class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -176,30 +234,31 @@ class _LinearCrossEntropy(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        update: Tensor | None,
+        matrix: _OutputMatrix,
         scorer: _Scorer,
         rows: int,
-        dtype: torch.dtype,
         use_triton: bool,
     ) -> Tensor:
-        grad_hidden, grad_weight, grad_bias = ctx.gradients = [
+        grad_hidden, grad_weight, grad_bias, grad_update = ctx.gradients = [
             (torch.empty_like if len(hidden) else torch.zeros_like)(tensor)
             if tensor is not None and needed
             else None
-            for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
+            for tensor, needed in zip((hidden, weight, bias, update), ctx.needs_input_grad, strict=False)
         ]
         if grad_bias is not None:
             grad_bias.zero_()
-        size, padded_weight, exact = len(weight), _padded_to_alignment(weight, dtype), scorer.losses.dtype
+        size, dtype, exact = len(weight), matrix.dtype, scorer.losses.dtype
         padded_bias = None if bias is None else _padded_to_alignment(bias, exact)
         # On a CPU, rows that are a power of two apart compete for the same lines of the cache.
-        spare = _CACHE_LINE if padded_weight.is_cpu and dtype == exact and size % 1024 == 0 else 0
-        buffer = padded_weight.new_empty(min(rows, len(hidden)), len(padded_weight) + spare)
-        height = max(2, _STRIP_ELEMENTS // size) if padded_weight.is_cpu and not scorer.split else rows
+        spare = _CACHE_LINE if weight.is_cpu and dtype == exact and size % 1024 == 0 else 0
+        buffer = weight.new_empty(min(rows, len(hidden)), matrix.padded_size + spare, dtype=dtype)
+        height = max(2, _STRIP_ELEMENTS // size) if weight.is_cpu and not scorer.split else rows
 
         for chunk in _slices(len(hidden), rows):
             states = hidden[chunk].to(dtype)
             # The logits, which the softmax then overwrites with their gradient.
-            grad_logits = torch.mm(states, padded_weight.T, out=buffer[: len(states), : len(padded_weight)])
+            grad_logits = matrix.project(states, buffer)
             if use_triton:
                 from etude.ops.softmax_kernel import softmax_loss_
 
@@ -217,7 +276,10 @@ class _LinearCrossEntropy(torch.autograd.Function):
                         grad_bias += unrounded.sum(dim=0)
                     del unrounded, own_teacher  # on an accelerator, each is as large as the whole chunk
             if grad_hidden is not None:
-                grad_hidden[chunk] = grad_logits @ padded_weight
+                matrix.project_back(grad_logits, grad_hidden[chunk])
+            if grad_update is not None and matrix.rows:
+                own = grad_logits[:, list(matrix.rows.ids)].T @ states
+                (grad_update.add_ if chunk.start else grad_update.copy_)(own)
             if grad_weight is not None and grad_weight.dtype == dtype:
                 grad_weight.addmm_(grad_logits[:, :size].T, states, beta=1 if chunk.start else 0)
             elif grad_weight is not None:
@@ -239,10 +301,10 @@ def _slices(count: int, size: int) -> list[slice]:
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
 
-def _padded_to_alignment(x: Tensor, dtype: torch.dtype) -> Tensor:
+def _padded_to_alignment(x: Tensor, dtype: torch.dtype, copy: bool = False) -> Tensor:
     """Return `x` in `dtype`, and on CUDA with rows of zeros up to a multiple of `_ALIGNMENT`."""
     if not x.is_cuda or len(x) % _ALIGNMENT == 0:
-        return x.to(dtype)
+        return x.to(dtype, copy=copy)
     longer = x.new_empty(len(x) + -len(x) % _ALIGNMENT, *x.shape[1:], dtype=dtype)
     longer[: len(x)], longer[len(x) :] = x, 0
     return longer

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from etude.ops.dispatch import eager_on_cpu, fake_pass
+from etude.ops.storage import full_shape, is_compact, rows_to_widen, widen
 
 _A = 2 * math.sqrt(2 / math.pi)
 _B = 0.044715 * _A
@@ -21,6 +22,7 @@ _NORM_FEW_ROWS = 32  # up to here, calls from Python cost more than passes over 
 _DROPOUT_LEVELS = 2**16  # a 16-bit word decides each value
 _FEW_ROWS, _SOME_ROWS, _MANY_ROWS = 4, 12, 48  # where `linear` changes its method
 _OUTPUT_BLOCK = 32
+_WIDENED_PER_THREAD = 2**19  # values: few enough to be read back from the core's cache
 
 
 def gelu_tanh(x: Tensor) -> Tensor:
@@ -132,17 +134,23 @@ def _apply_mask(x: Tensor, keep: Tensor, scale: float, residual: Tensor | None) 
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Compute `F.linear`, faster on a CPU for the few rows of generation.
+    """Compute `F.linear` with a weight in any format, faster on a CPU for the few rows of generation.
 
     Their cost is that of reading the weight, which the CPU's matrix library would go over several times.
     """
     rows = x.shape[0]
     if not (eager_on_cpu(x) and x.ndim == 2):
-        return F.linear(x, weight, bias)
+        return plain_linear(x, weight, bias)
     if bias is not None and rows > _MANY_ROWS and not torch.is_autocast_enabled("cpu"):
-        return F.linear(x, weight).add_(bias)  # the product hides the wait for fresh memory; a copy does not
-    if torch.is_grad_enabled():
-        return F.linear(x, weight, bias)
+        # The product hides the wait for fresh memory; a copy does not.
+        return plain_linear(x, weight, None).add_(bias)
+    if torch.is_grad_enabled() or is_compact(weight):
+        return plain_linear(x, weight, bias)
+    return _linear_without_gradients(x, weight, bias)
+
+
+def _linear_without_gradients(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    rows = x.shape[0]
     if rows == 1 and bias is not None and not torch.is_autocast_enabled("cpu"):  # which passes addmv by
         return torch.addmv(bias, weight, x[0])[None]
     if not _FEW_ROWS <= rows <= _MANY_ROWS:
@@ -155,3 +163,69 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         product = torch.bmm(x.expand(blocks, -1, -1), stacked.mT).transpose(0, 1).flatten(1)
         product = torch.cat([product, F.linear(x, weight[-rest:])], dim=1) if rest else product
     return product if bias is None else product.add_(bias)
+
+
+def plain_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Compute `F.linear` with a weight in any format. A widened copy lives no longer than its product."""
+    if not is_compact(weight):
+        return F.linear(x, weight, bias)
+    device = x.device.type
+    autocasts = torch.is_autocast_enabled(device)
+    dtype = torch.get_autocast_dtype(device) if autocasts else x.dtype
+    if weight.dtype == dtype or weight.requires_grad:
+        return F.linear(x, weight.to(dtype), bias)
+    if autocasts:
+        x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
+    if torch.is_grad_enabled():
+        return _WideningLinear.apply(x, weight, bias)
+    if eager_on_cpu(x) and 0 < math.prod(x.shape[:-1]) <= _MANY_ROWS:
+        return _widen_in_cache(x, weight, bias)
+    return _widen_and_project(x, weight, bias)
+
+
+def _widen_and_project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    rows = rows_to_widen(weight)
+    if len(weight) <= rows:
+        return F.linear(x, widen(weight, x.dtype), bias)
+    product = x.new_empty(*x.shape[:-1], len(weight))
+    for start in range(0, len(weight), rows):
+        product[..., start : start + rows] = F.linear(x, widen(weight[start : start + rows], x.dtype))
+    return product if bias is None else product.add_(bias)
+
+
+def _widen_in_cache(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Widen a few rows at a time. Only the small format is read from memory, which pays for the widening."""
+    outputs, inputs = full_shape(weight)
+    rows = max(1, _WIDENED_PER_THREAD * torch.get_num_threads() // inputs // _OUTPUT_BLOCK) * _OUTPUT_BLOCK
+    flat = x.reshape(-1, inputs)
+    if outputs <= rows:
+        product = _linear_without_gradients(flat, widen(weight, x.dtype), bias)
+    else:
+        parts = [_linear_without_gradients(flat, widen(part, x.dtype), None) for part in weight.split(rows)]
+        product = torch.cat(parts, dim=1) if bias is None else torch.cat(parts, dim=1).add_(bias)
+    return product.view(*x.shape[:-1], outputs)
+
+
+class _WideningLinear(torch.autograd.Function):
+    """Saves the weight as it is stored, and widens it again for the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(weight)
+        # Autograd lets nothing overwrite a view, which is what `F.linear` gives for more than two dimensions.
+        return _widen_and_project(x, weight, bias).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, Tensor | None]:
+        (weight,), grad_x = ctx.saved_tensors, None
+        if ctx.needs_input_grad[0]:
+            rows = rows_to_widen(weight)
+            for grads, part in zip(grad.split(rows, dim=-1), weight.split(rows), strict=True):
+                own = grads @ widen(part, grad.dtype)
+                grad_x = own if grad_x is None else grad_x.float().add_(own)
+        return grad_x, None, grad.reshape(-1, len(weight)).sum(dim=0) if ctx.needs_input_grad[2] else None
+
+
+def widen_rows(rows: Tensor) -> Tensor:
+    """Return what was looked up in an embedding, in fp32 if the embedding is kept in 16 bits."""
+    return rows.float() if is_compact(rows) else rows
