@@ -20,6 +20,7 @@ from etude.model.heads import TaskNetwork
 from etude.model.layers import Dropout, Linear, StackedLinear
 from etude.model.lazy_weights import Source, build_on_meta, defer, get_source
 from etude.model.networks import Network
+from etude.ops.storage import full_shape
 from etude.utils.rng import Stream
 
 
@@ -155,7 +156,7 @@ def _find_products(module: nn.Module) -> dict[str, Any]:
 def _matrix_shape(module: Any, parameter: str) -> tuple[int, ...]:
     if isinstance(module, nn.Linear):
         return module.out_features, module.in_features
-    *experts, rows, columns = getattr(module, parameter).shape
+    *experts, rows, columns = full_shape(getattr(module, parameter))
     return (*experts, columns, rows) if is_transposed(module) else (*experts, rows, columns)
 
 
