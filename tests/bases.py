@@ -8,6 +8,8 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
 
+import etude
+
 import support
 
 SMALL = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -84,3 +86,8 @@ def tuning(stories, **changes):
     settings |= {"train.steps": 2, "train.batch_size": 2, "train.device": "cpu", "optim.lr": 1e-2}
     settings |= {"eval.every": 0, "eval.max_batches": 1}
     return settings | {key.replace("__", "."): value for key, value in changes.items()}
+
+
+def last_network(run):
+    """The network of a run's last checkpoint, as it was trained."""
+    return etude.load(support.find_checkpoint(run), device="cpu", quiet=True).network

@@ -18,6 +18,7 @@ from etude.hf.families.base import Family
 from etude.hf.families.registry import find_buildable_family, has_chosen_size
 from etude.hf.limits import check_loadable
 from etude.model.config import TransformerConfig, with_expert_options
+from etude.model.long_context import with_context_options
 from etude.objectives.registry import find_objective, list_variants
 from etude.utils.rng import Stream
 from etude.utils.summary import HARMLESS_EPOCHS
@@ -51,7 +52,7 @@ def text_length_defaults(
         quick = _QUICK_RUN_FLOPS / (6 * architecture.parameter_count())
         # All of the text is read once, whatever that costs, and up to three times where that is quick.
         budget = corpus.train_tokens * min(3, max(1, quick // corpus.train_tokens))
-        seq_len = min(256, architecture.context)
+        seq_len = config.model.max_positions or min(256, architecture.context)
     else:
         budget, seq_len = _pretraining_tokens(config, architecture, corpus.train_tokens), architecture.context
     settings, tokens = _batch_and_length(config, config.data.seq_len or seq_len, budget, corpus)
@@ -191,7 +192,7 @@ def derive_architecture(model: ModelConfig, vocab_size: int, seq_len: int | None
         model, model.layers or layers, model.hidden or hidden, vocab_size, seq_len
     )
     _check_shape(architecture, model)
-    architecture = with_expert_options(architecture, model)
+    architecture = with_context_options(with_expert_options(architecture, model), model)
     check_loadable(architecture)
     dropout = model.dropout or 0.0
     return replace(

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from etude.assembly.build import RunInputs, open_data
+from etude.assembly.defaults import derive_architecture
 from etude.assembly.identity import RUNS, RunIdentity, resume_config, typed_settings
 from etude.assembly.mirror import RunMirror
 from etude.assembly.resolve import (
@@ -41,7 +42,8 @@ from etude.data.io.downloads import set_download_cache
 from etude.distributed.environment import is_restart
 from etude.distributed.layouts import check_layout
 from etude.errors import ConfigError
-from etude.hf.pretrained import upgrade_saved_configs
+from etude.hf.pretrained import Pretrained, upgrade_saved_configs
+from etude.model.long_context import context_defaults
 from etude.objectives.base import Objective
 from etude.objectives.registry import find_objective
 from etude.optim.optimizer import Schedule, to_steps
@@ -53,6 +55,7 @@ from etude.utils.files import MANIFEST, PICTURES, PREDICTIONS, display_path
 from etude.utils.logging import logger, silenced
 
 _FIXED_BY_THE_WEIGHTS = ("model.", "tokenizer.", "optim.name", "objective.name")
+_CONTEXT_KEYS = ("model.max_positions", "model.rope_theta", "model.rope_factor")  # which no weight fixes
 _SWITCH_FINAL_LR_RATIO = 0.1  # where the switch_linear schedule ends
 
 
@@ -121,11 +124,36 @@ class BranchParent:
         if config.objective.name == self.config.objective.name:  # as they are read, and not as typed
             now |= flatten(build_options(kind.Options, config).model_dump(mode="json"), "objective.")
         for key in now:
-            if key.startswith(fixed) and not key.endswith("dropout") and now[key] != before.get(key):
+            is_free = key.endswith("dropout") or key in _CONTEXT_KEYS
+            if key.startswith(fixed) and not is_free and now[key] != before.get(key):
                 raise ConfigError(
                     f"{key} is {before.get(key)} in train.branch_from, and a branch cannot change it."
                 )
+        if any(now[key] != before[key] for key in _CONTEXT_KEYS):
+            return self._with_longer_context(
+                config, keeps_seq_len=recipe.typed.get("data.seq_len") is not None
+            )
         return config
+
+    def _with_longer_context(self, config: Config, keeps_seq_len: bool) -> Config:
+        """Fill in the keys that follow from a change to the context, and by default train on all of it."""
+        earlier = self.config.model
+        if earlier.pretrained:
+            base = Pretrained(
+                upgrade_saved_configs(self.run.record().saved_configs, earlier)[earlier.pretrained], earlier
+            )
+            before = base.with_positions(base.architecture())
+        else:
+            before = derive_architecture(earlier, 1, self.config.data.seq_len)
+        config = with_settings(config, context_defaults(config.model, before, earlier))
+        context = config.model.max_positions or before.context
+        if context > before.context and before.positions == "learned":
+            raise ConfigError(
+                "model.max_positions: a branch keeps the optimizer, so learned positions cannot grow. "
+                "Use the finetune recipe, with that run as model.pretrained."
+            )
+        is_longer = context > before.context and not keeps_seq_len
+        return with_settings(config, {"data.seq_len": context}) if is_longer else config
 
     def starting_progress(self, config: Config, data: dict[str, Any]) -> Progress:
         """Return the branch's counters. New data, or a new `data.seq_len`, is read from the beginning."""

@@ -7,7 +7,8 @@ only keys that are still None.
 2. Recipe defaults that depend on another model, such as a teacher (`apply_recipe_defaults`).
 3. The defaults of the objective's `Options` (`check_config`). A run that resumes, or branches from another,
    takes the rest from the stored config. Only a new run goes through `resolve`:
-4. The starting model: its audio features, its objective, its optimizer. Or a new model's published size.
+4. The starting model: its context, its audio features, its objective, its optimizer. Or a new model's
+   published size.
 5. What the data shows, such as its text and label columns.
 6. The objective's `defaults`.
 7. The tokenizer: the size of its vocabulary, and the tokens to train. Now the data is tokenized.
@@ -76,7 +77,7 @@ from etude.training.callbacks import build_callbacks
 from etude.utils.logging import logger, silenced
 
 # The `model` keys that `model.pretrained` decides.
-_SHAPE_KEYS = ("size", "layers", "hidden", "heads", "kv_heads", "ffn", "embedding_size", "max_positions")
+_SHAPE_KEYS = ("size", "layers", "hidden", "heads", "kv_heads", "ffn", "embedding_size")
 _NEW_MODEL_KEYS = (*_SHAPE_KEYS, "vocab_multiple", "tie_embeddings", "init")
 _EXPERT_KEYS = ("experts", "experts_per_token", "expert_every")
 Unused = Iterator[tuple[str, str]]  # keys, each with the words that complete "it is ..."
@@ -101,6 +102,7 @@ def resolve(recipe: Recipe, config: Config, builder: DatasetBuilder) -> tuple[Re
     saved, pretrained, pretraining = None, None, None
     if config.model.pretrained:
         saved = find_model(config.model.pretrained)
+        config = with_settings(config, Pretrained(saved.config(), config.model).context_defaults())
         pretrained = Pretrained(saved.config(), config.model)
         _check_modality(config, builder, pretrained.saved_architecture, saved.name)
         config = _with_own_objective(_fill(config, pretrained.audio_settings()), pretrained)

@@ -204,7 +204,13 @@ class ModelConfig(Section):
     vocab_multiple: Count | None = None
     """Pad the vocabulary to a multiple of this many tokens, such as 8 or 64 for a GPU's tensor cores."""
     max_positions: Count | None = None
-    """The longest sequence that the model will take. Default: data.seq_len, in its longest phase."""
+    """The longest sequence that the model will take. More than that of model.pretrained, or of
+    train.branch_from, lengthens its context. Default: that model's; else the longest data.seq_len."""
+    rope_theta: Annotated[Positive, Field(gt=1)] | None = None
+    """The base of rotary positions. A larger one suits a longer context. Default: the model's, or 10000."""
+    rope_factor: Annotated[Positive, Field(ge=1)] | None = None
+    """Stretch rotary positions by this factor: with YaRN, or by the method that the model already has.
+    Default: as far as model.max_positions lengthens the context, unless model.rope_theta is set."""
     memory: Natural | None = None
     """For the xl family: the tokens before each sequence whose states each layer caches, or 0 for none.
     Default: a pretrained model's own; else model.max_positions, or data.seq_len."""

@@ -54,9 +54,8 @@ def export_config(network: Network, merged: bool = True) -> dict[str, Any]:
         config["architectures"] = [type(network.hf_model).__name__]
     else:
         architecture = replace(architecture, expert_ffn=architecture.expert_ffn or architecture.ffn)
-        family = find_export_family(architecture)
-        config = family.passthrough_fields(network.inheritance.config) if network.inheritance else {}
-        config |= family.write_config(architecture, network.kind)
+        base = network.inheritance.config if network.inheritance else {}
+        config = find_export_family(architecture).write_config(architecture, network.kind, base)
     return with_task_config(config, replace(task, shift=0.0, scale=1.0) if task and merged else task)
 
 
@@ -94,6 +93,7 @@ def import_tensors(
         used |= {found[name] for name in family.tied_tensor_names() if name in found}
     # A masked head's bias may be saved under two names.
     used |= {name for name in tensors if found.get(_canonical_name(family, name)) in used}
+    used |= set(filter(family.is_in_a_tower, tensors))  # an export inherits them
     return LoadReport(missing, without_constants(tensors.keys() - used))
 
 
@@ -203,7 +203,7 @@ def _select_expert(read_stack: Callable[[Source], Tensor], source: Source, exper
 
 
 def _canonical_name(family: Family, tensor: str) -> str:
-    module, _, leaf = tensor.removeprefix(family.body_prefix).rpartition(".")
+    module, _, leaf = family.without_prefix(tensor).rpartition(".")
     return f"{module.removesuffix('.decoder')}.{_LEGACY_LEAVES.get(leaf, leaf)}"
 
 

@@ -19,6 +19,7 @@ from etude.config.settings import validate_stored
 from etude.errors import ModelError
 from etude.hf.backend_loading import INHERITANCE
 from etude.hf.download import GENERATION_FILE, PICKLE_FILE, WEIGHTS_FILE, is_plain_filename
+from etude.hf.families.registry import find_tower_tensors
 from etude.hf.tensor_files import LazyTensor, is_mtp_tensor, name_suffix, open_tensors
 from etude.model.networks import Companion, Inherited
 
@@ -58,8 +59,10 @@ def find_inherited(config: Mapping[str, Any], tensors: Mapping[str, LazyTensor],
     files.setdefault(GENERATION_FILE, generation_fields(config))
     validate_stored(dict[str, Any], files[GENERATION_FILE], GENERATION_FILE)
 
-    mtp = {name: tensor for name, tensor in tensors.items() if is_mtp_tensor(name, config)}
-    companions = to_companions(WEIGHTS_FILE, mtp)
+    never_run = [name for name in tensors if is_mtp_tensor(name, config)] + find_tower_tensors(
+        config, tensors
+    )
+    companions = to_companions(WEIGHTS_FILE, {name: tensors[name] for name in never_run})
     for folder in folders or ():
         companions += to_companions(f"{folder}/{WEIGHTS_FILE}", open_module_tensors(folder, find))
 

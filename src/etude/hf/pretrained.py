@@ -1,6 +1,6 @@
 """Starting a run from a saved model: `model.pretrained`, with the changes that the other keys ask for.
 
-A run may give the model another head, more tokens, fewer layers, experts, or another dropout.
+A run may give the model another head or dropout, more tokens, fewer layers, experts, or a longer context.
 """
 
 import re
@@ -17,6 +17,7 @@ from etude.data.labelled.saved_head import match_head_rows
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, ModelError, error_context
 from etude.hf.backend import HFModel
+from etude.hf.backend_context import read_backend_rotary, with_backend_context
 from etude.hf.backend_loading import (
     INHERITANCE,
     LoadReport,
@@ -28,7 +29,7 @@ from etude.hf.backend_loading import (
 from etude.hf.convert import import_tensors
 from etude.hf.download import WEIGHTS_FILE
 from etude.hf.families.base import Family
-from etude.hf.families.registry import FAMILIES, read_kind, why_not_native
+from etude.hf.families.registry import FAMILIES, find_tower_tensors, read_kind, why_not_native
 from etude.hf.import_model import SavedModel, check_config
 from etude.hf.inheritance import read_inherited, with_inherited, without_cross_encoder
 from etude.hf.limits import check_loadable
@@ -45,12 +46,14 @@ from etude.model.lazy_weights import (
     initialise,
     set_values,
 )
-from etude.model.networks import Inheritance, NativeNetwork, Network
+from etude.model.long_context import context_defaults, repeat_positions, with_context_options
+from etude.model.networks import Companion, Inheritance, NativeNetwork, Network
 from etude.tasks.registry import TASKS, network_class
 from etude.utils.files import RECORD_FILE
 from etude.utils.logging import logger
 from etude.utils.rng import Stream
 
+_POSITION_TABLES = ("transformer.embeddings.positions.weight", "transformer.embeddings.spans.weight")
 _FIELDS_ONCE_IGNORED = (  # see `upgrade_saved_configs`
     "is_causal",
     "layer_types",
@@ -80,9 +83,9 @@ class Pretrained:
     @property
     def saved_architecture(self) -> TransformerConfig:
         """The architecture as it was saved, without the run's changes."""
-        return (
-            read_backend_config(self.config) if self.uses_backend else self._family.read_config(self.config)
-        )
+        if not self.uses_backend:
+            return self._family.read_config(self.config)
+        return read_backend_config(self.config)
 
     @property
     def saved_kind(self) -> str:
@@ -105,6 +108,7 @@ class Pretrained:
         if self.uses_backend and self.settings.experts:
             raise ConfigError("model.experts: a model on the transformers backend cannot be given experts.")
         architecture = with_expert_options(self._keep_layers(self.saved_architecture), self.settings)
+        architecture = self._extend_context(architecture)
         changes: dict[str, Any] = {"vocab_size": max(vocab_size, architecture.vocab_size)}
         memory, dropout = self.settings.memory, self.settings.dropout
         if memory is not None:
@@ -180,6 +184,50 @@ class Pretrained:
             )
         return saved.with_layers(kept)
 
+    def context_defaults(self) -> dict[str, float]:
+        """Return the keys for a longer context that follow from those that are set."""
+        if not self._changes_context:
+            return {}
+        return context_defaults(self.settings, self.with_positions(self.saved_architecture), ModelConfig())
+
+    def with_positions(self, architecture: TransformerConfig) -> TransformerConfig:
+        """Add to the sizes of a model on the backend its rotary positions, if it has any that Etude knows."""
+        rotary = read_backend_rotary(self.config) if self.uses_backend else None
+        return replace(architecture, positions="rotary", rotary=rotary) if rotary else architecture
+
+    @property
+    def _changes_context(self) -> bool:
+        model = self.settings  # without model.pretrained, these are about a new model that this one serves
+        return bool(model.pretrained and (model.max_positions or model.rope_theta or model.rope_factor))
+
+    def _extend_context(self, saved: TransformerConfig) -> TransformerConfig:
+        if not self._changes_context:
+            return saved
+        model, saved, family = (
+            self.settings,
+            self.with_positions(saved),
+            FAMILIES.get(self.config["model_type"]),
+        )
+        if (model.rope_factor or 1) > 1 and (
+            saved.rotary.switches_at or (family and not family.stretches_rotary)
+        ):
+            raise ConfigError(
+                f"transformers has no YaRN for this {self.config['model_type']} model. To lengthen its "
+                "context, give it a larger base with model.rope_theta, and leave model.rope_factor out."
+            )
+        extended = with_context_options(saved, model)
+        if saved.positions == "learned" and extended.max_positions > saved.max_positions:
+            if self.uses_backend:
+                raise ConfigError(
+                    "model.max_positions: on the transformers backend, only rotary positions grow."
+                )
+            if model.lora.rank or model.freeze is not None:
+                raise ConfigError(
+                    "model.max_positions adds learned positions, which model.lora and model.freeze would "
+                    "leave untrained. Lengthen the context in a run without those first."
+                )
+        return extended
+
     def _count_trained_tokens(self, tokenizer: Tokenizer) -> int:
         """Count the tokens that the saved weights were trained on. The embedding may be padded past them."""
         if self.saved is None:
@@ -243,6 +291,8 @@ class Pretrained:
     ) -> tuple[Network, LoadReport]:
         config = with_dropout(self.config, self.settings.dropout, self._attention_dropout)
         config = with_task_config(config, task)
+        if self._changes_context:
+            config = with_backend_context(config, self.architecture())
         text = config.get("text_config") or config
         if task and text.get("pad_token_id") is None:
             text["pad_token_id"] = tokenizer.special_id("pad")
@@ -286,7 +336,14 @@ class Pretrained:
             config, inherited = without_cross_encoder(config, inherited)
         # Multi-token prediction layers follow the last block of a causal model, and fit no other.
         keeps_mtp = kind == "causal" and self.settings.keep_layers is None
-        companions = tuple(each for each in inherited.companions if keeps_mtp or each.file != WEIGHTS_FILE)
+        towers = set(find_tower_tensors(config, (each.name for each in inherited.companions)))
+
+        def is_kept(each: Companion) -> bool:
+            if each.name in towers:
+                return not self.uses_backend  # whose model holds them itself
+            return keeps_mtp or each.file != WEIGHTS_FILE
+
+        companions = tuple(filter(is_kept, inherited.companions))
         read = self.saved.read_companion if self.saved else None
         return Inheritance(config, replace(inherited, companions=companions), read)
 
@@ -328,8 +385,15 @@ def _copy_weights(saved: Network, network: Network, kept_layers: Sequence[int]) 
     for name, parameter in network.named_parameters():
         saved_name = re.sub(r"(?<=blocks\.)\d+", lambda block: str(kept_layers[int(block[0])]), name)
         original = originals.get(saved_name, originals.get(saved_name.replace(".experts.", ".")))
-        if original is not None:
+        if original is not None and name in _POSITION_TABLES:
+            first = network.architecture.positions_after + 1
+            defer(parameter, partial(_read_positions, get_source(original), first, len(parameter)))
+        elif original is not None:
             defer(parameter, partial(_read_enlarged, get_source(original), parameter.shape))
+
+
+def _read_positions(source: Source, first: int, rows: int) -> Tensor:
+    return repeat_positions(source(), first, rows)
 
 
 def _read_enlarged(source: Source, shape: torch.Size) -> Tensor:

@@ -76,9 +76,12 @@ class Family:
     # experts that Etude stacks. Modules that map to the same HF module are fused there, in this order.
     # A module that a model does not have is skipped.
     body_prefix: str  # begins HF's name of each module in `body`, unless the model was saved without a head
+    saved_prefixes: tuple[str, ...] = ()  # which files may have in its place
     body: Mapping[str, str]  # module of `Transformer` -> HF module
     heads: Mapping[str, Mapping[str, str]]  # kind -> module of the network -> HF module
     transposed: tuple[str, ...] = ()  # how the names end of HF modules whose weight is [inputs, outputs]
+    towers: tuple[str, ...] = ()  # how the names begin of the parts for other modalities, which never run
+    stretches_rotary: bool = True  # whether HF's class takes YaRN
 
     # Related families.
     dense_type: str | None = None  # of a mixture of experts: its model type without the experts
@@ -120,8 +123,10 @@ class Family:
         check_consistent(architecture)
         return architecture
 
-    def write_config(self, architecture: TransformerConfig, kind: str) -> dict[str, Any]:
-        """Convert Etude's config to HF's, for a network of this kind."""
+    def write_config(
+        self, architecture: TransformerConfig, kind: str, base: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """Convert Etude's config to HF's, for a network of this kind that started from the config `base`."""
         hf_class = self.classes.get(kind, self.headless_class)
         config: dict[str, Any] = {"model_type": self.model_type, "architectures": [hf_class]}
         values = dict(self.required_values)
@@ -133,7 +138,7 @@ class Family:
                 (config.setdefault(section, {}) if section else config)[key] = value
         for converter in self.converters:
             config |= converter.write(architecture)
-        return config
+        return self._passthrough_fields(base) | config
 
     def find_unsupported(self, config: Mapping[str, Any]) -> str | None:
         """Describe a field of an HF config that asks for mathematics that Etude's transformer lacks."""
@@ -165,7 +170,7 @@ class Family:
         before_pooler, before_output = self.head_dropouts[kind]
         return before_pooler.read(config), before_output.read(config)
 
-    def passthrough_fields(self, config: Mapping[str, Any]) -> dict[str, Any]:
+    def _passthrough_fields(self, config: Mapping[str, Any]) -> dict[str, Any]:
         """Return the fields of a base model's config that Etude does not use, and that an export keeps."""
         mapped = [entry.name for entry in self.fields.values()]
         mapped += [*self.required_values, *self.legacy_fields.values(), *self.aliases]
@@ -187,10 +192,21 @@ class Family:
         modules = [self.body["embeddings.tokens"], *(head["head"] for head in heads[:1])]
         return [f"{module}.weight" for module in modules]
 
+    def without_prefix(self, tensor: str) -> str:
+        """Return a saved tensor's name without the prefix of the body, however the file spells that."""
+        prefixes = (
+            prefix for prefix in (self.body_prefix, *self.saved_prefixes) if tensor.startswith(prefix)
+        )
+        return tensor.removeprefix(next(prefixes, ""))
+
+    def is_in_a_tower(self, tensor: str) -> bool:
+        """Return whether a saved tensor belongs to a part for another modality."""
+        return tensor.removeprefix("model.").startswith(self.towers)
+
     def find_block_index(self, tensor: str) -> int | None:
         """Return the index of the block that an HF tensor belongs to, if it is in one."""
         stems = sorted({re.escape(name.partition("{}")[0]) for name in self.body.values() if "{}" in name})
-        found = re.match(rf"(?:{'|'.join(stems)})(\d{{1,9}})\.", tensor.removeprefix(self.body_prefix))
+        found = re.match(rf"(?:{'|'.join(stems)})(\d{{1,9}})\.", self.without_prefix(tensor))
         return int(found[1]) if found else None
 
 

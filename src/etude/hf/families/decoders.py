@@ -234,6 +234,7 @@ PHI3 = replace(
         "residual_dropout": Field("resid_pdrop", 0.0),
     },
     converters=(LongRopeFields(), UniformWindow(None)),
+    stretches_rotary=False,
     body={
         **LLAMA.body,
         "blocks.{}.attention.query": "layers.{}.self_attn.qkv_proj",

@@ -1,6 +1,6 @@
 """The list of model families, and the look-ups in it: by HF config, by architecture, and by `model` keys."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -25,11 +25,12 @@ from etude.hf.families.decoders import (
 )
 from etude.hf.families.encoders import BERT, DISTILBERT, ELECTRA, MODERNBERT, ROBERTA, XLM_ROBERTA
 from etude.hf.families.etude_only import GLM, GLM_XL, SLICED_BERT, SPEECH, XL, with_experts
+from etude.hf.families.multimodal import GEMMA3
 from etude.hf.task_config import read_task_config
 from etude.model.config import TransformerConfig
 
 # List a new family in one of these.
-_DECODERS = (GPT2, LLAMA, QWEN2, QWEN3, MISTRAL, PHI3, SMOLLM3, GRANITE, OLMO2, OLMO3, GEMMA3_TEXT)
+_DECODERS = (GPT2, LLAMA, QWEN2, QWEN3, MISTRAL, PHI3, SMOLLM3, GRANITE, OLMO2, OLMO3, GEMMA3_TEXT, GEMMA3)
 _ENCODERS = (BERT, ROBERTA, XLM_ROBERTA, DISTILBERT, ELECTRA, MODERNBERT)
 _CUSTOM = (GLM, GLM_XL, XL, SLICED_BERT, SPEECH)
 _HF_MOE = (QWEN3_MOE, MIXTRAL)
@@ -54,6 +55,13 @@ def has_stock_class(model_type: str, kind: str) -> bool:
     """Return whether `transformers` has a class that loads this kind of network of this model type."""
     family = FAMILIES.get(model_type)
     return not (model_type.startswith(CUSTOM_PREFIX) or (family and kind in family.missing_classes))
+
+
+def find_tower_tensors(config: Mapping[str, Any], tensors: Iterable[str]) -> list[str]:
+    """Return the tensors for other modalities, which a native network of this HF config has no place for."""
+    return (
+        [] if why_not_native(config) else list(filter(FAMILIES[config["model_type"]].is_in_a_tower, tensors))
+    )
 
 
 def reads_audio(config: Mapping[str, Any]) -> bool:

@@ -1,0 +1,66 @@
+"""Making a model read further than it was trained to: `model.max_positions` and the `model.rope_` keys."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from etude.config.schema import ModelConfig
+from etude.errors import ConfigError
+from etude.model.config import TransformerConfig
+
+
+def context_defaults(model: ModelConfig, before: TransformerConfig, earlier: ModelConfig) -> dict[str, float]:
+    """Return the keys that follow from those in which `model` differs from `earlier`, which made `before`.
+
+    A longer context stretches rotary positions as far, unless they get a new base, and the other way round.
+    """
+    factor = earlier.rope_factor or 1
+    if model.max_positions in (None, before.context):
+        stretched = round(before.context * (model.rope_factor or factor) / factor)
+        return {"model.max_positions": stretched} if stretched > before.context else {}
+    assert model.max_positions
+    if model.max_positions < before.context:
+        raise ConfigError(
+            f"model.max_positions={model.max_positions}, but the model already reads {before.context:,} "
+            "tokens. To train on shorter sequences, set data.seq_len."
+        )
+    is_chosen = (model.rope_theta, model.rope_factor) != (earlier.rope_theta, earlier.rope_factor)
+    if is_chosen or not _meets_new_distances(before):
+        return {}
+    return {"model.rope_factor": factor * model.max_positions / before.context}
+
+
+def _meets_new_distances(architecture: TransformerConfig) -> bool:
+    """Return whether a longer context shows a rotary layer distances that no window has kept it from."""
+    layers = filter(architecture.rotary_of, range(architecture.layers))
+    windows = (
+        [architecture.window_of(layer) for layer in layers] if architecture.positions == "rotary" else []
+    )
+    return any(window is None or window > architecture.context for window in windows)
+
+
+def with_context_options(architecture: TransformerConfig, model: ModelConfig) -> TransformerConfig:
+    """Apply the keys. Windowed layers that have rotary positions of their own keep those."""
+    context, rotary = model.max_positions or architecture.context, architecture.rotary
+    for key in ("rope_theta", "rope_factor"):
+        if getattr(model, key) and architecture.positions != "rotary":
+            raise ConfigError(f"model.{key} is for rotary positions, which this model lacks.")
+    if model.rope_theta:
+        rotary = replace(rotary, rope_theta=model.rope_theta)
+    if model.rope_factor and model.rope_factor > 1:
+        if model.rope_factor > context / 2:
+            raise ConfigError(
+                f"model.rope_factor={model.rope_factor:g} is too much for {context:,} positions."
+            )
+        rotary = rotary.stretched(model.rope_factor, context)
+    return replace(architecture, max_positions=context + architecture.positions_after + 1, rotary=rotary)
+
+
+def repeat_positions(table: Tensor, first: int, rows: int) -> Tensor:
+    """Grow a table of learned positions to `rows` by repeating those from `first` on, as Longformer did.
+
+    A short text reads as it did, and in a long one most tokens have neighbours at the offsets they know.
+    """
+    new = torch.arange(len(table), rows)
+    return torch.cat([table, table[first + (new - first) % (len(table) - first)]])
