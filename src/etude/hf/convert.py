@@ -22,6 +22,7 @@ from etude.hf.tensor_files import LazyTensor, without_constants
 from etude.model.lazy_weights import Source, build_on_meta, defer
 from etude.model.lora import base_parameters, merge_lora
 from etude.model.networks import NativeNetwork, Network
+from etude.ops.storage import full_shape
 from etude.tasks.registry import network_class
 from etude.utils.formatting import format_count
 
@@ -102,7 +103,7 @@ def export_tensors(network: Network, only_trained: bool = False) -> dict[str, La
     merged = merge_lora(network)
     if network.hf_model is not None:
         return {
-            name: LazyTensor(tuple(parameter.shape), merged[parameter])
+            name: LazyTensor(tuple(full_shape(parameter)), merged[parameter])
             for name, parameter in network.hf_model.named_parameters()
             if parameter in merged and (parameter.requires_grad or not only_trained)
         }
@@ -167,7 +168,7 @@ class _ParameterMapping(NamedTuple):
     @property
     def hf_shape(self) -> tuple[int, ...]:
         rows = () if self.per_expert else (sum(map(len, self.parameters)),)
-        shape = (*rows, *self.parameters[0].shape[1:])
+        shape = (*rows, *full_shape(self.parameters[0])[1:])
         return shape[::-1] if self.transposed else shape
 
 

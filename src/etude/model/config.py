@@ -223,7 +223,6 @@ class LoRA:
     targets: str | tuple[str, ...]  # as in model.lora.targets
     first_block: int = 0  # those below it get none
     trains_tables: bool = False  # whether the embedding and output layer train, as they must for added tokens
-    fused_attention: bool = False
     base: str  # the model that it adapts
     token_ids: tuple[int, ...] = ()  # those whose rows train, in embeddings that are otherwise frozen
     # These come from an imported adapter. Names are those of `transformers`, without the prefix of the body.

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from etude.model.config import TransformerConfig
 from etude.model.layout import Layout
-from etude.ops.cross_entropy import SoftTargets, TokenLoss, linear_cross_entropy
+from etude.ops.cross_entropy import AddedRows, SoftTargets, TokenLoss, linear_cross_entropy
 from etude.ops.dispatch import eager_on_cpu
-from etude.ops.layers import dropout, gelu_tanh, linear, rms_norm
+from etude.ops.layers import dropout, gelu_tanh, linear, plain_linear, rms_norm, widen_rows
 from etude.utils.dtensor import local_shard
 
 _SINUSOID_BASE = 10000.0
@@ -52,8 +52,8 @@ class OutputLayer(Linear):
     def loss(self, hidden: Tensor, targets: Tensor, soft: SoftTargets | None = None) -> TokenLoss:
         """Return the cross-entropy of its logits, without holding them all at once."""
         rows = getattr(self, "lora", None)  # the rows of some tokens may train while the embedding is frozen
-        weight = self.weight if rows is None else rows.added_to(self.weight)
-        return linear_cross_entropy(hidden, weight, self.bias, targets, soft=soft)
+        added = rows and AddedRows(rows.ids, rows.update)
+        return linear_cross_entropy(hidden, self.weight, self.bias, targets, soft=soft, rows=added)
 
 
 class Embedding(nn.Embedding):
@@ -61,6 +61,10 @@ class Embedding(nn.Embedding):
 
     def reset_parameters(self) -> None:
         """Do nothing: the weights are drawn or loaded later, once the layer is on its device."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        """Look up the ids. The result is in fp32 even if the weight is kept in 16 bits."""
+        return widen_rows(super().forward(input))
 
     @contextmanager
     def sparse_if_tied(self, head: nn.Linear) -> Iterator[None]:
@@ -159,7 +163,7 @@ class StackedLinear(nn.Module):
     def project(self, x: Tensor, counts: list[int], bias: Tensor | None) -> Tensor:
         """Apply the layers with this bias. Idle experts run too, so all ranks have the same gradients."""
         biases = [None] * len(counts) if bias is None else local_shard(bias).unbind()
-        return torch.cat(list(map(F.linear, x.split(counts), local_shard(self.weight).unbind(), biases)))
+        return torch.cat(list(map(plain_linear, x.split(counts), local_shard(self.weight).unbind(), biases)))
 
 
 class StackedBranchOutput(StackedLinear):
