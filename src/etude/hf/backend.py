@@ -5,6 +5,7 @@ own, which keeps documents apart in any architecture, recurrent or not.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -64,6 +65,14 @@ class HFModel(Network):
         """Load a saved model, and report the tensors that did not match."""
         model, report = load_hf_model(folder, config, kind)
         return HFModel.wrap(model, kind), report
+
+    @staticmethod
+    def from_saved(
+        opened: AbstractContextManager[Path], config: Mapping[str, Any], kind: str
+    ) -> tuple["HFModel", LoadReport]:
+        """Load from a folder that may be temporary. It is kept until the weights have been read."""
+        with opened as folder:
+            return HFModel.from_folder(folder, config, kind)
 
     @property
     def hf_model(self) -> Any:

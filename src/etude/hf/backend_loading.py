@@ -261,18 +261,24 @@ def _check_reads_text_alone(model: Any) -> None:
         raise ModelError(f"It does not read text without an image: {first_line(error)}") from None
 
 
+def check_block_index(tensor: str, index: int, layers: int, config: Mapping[str, Any]) -> None:
+    """Refuse a tensor of a block beyond the config's `layers`, which would be only part of the model."""
+    spare = config.get("num_nextn_predict_layers")  # which follow the model's own, and are never run
+    if index >= layers + (max(spare, 0) if isinstance(spare, int) else 0):
+        given = format_count(layers, "layer")
+        raise ModelError(f"The weights have {tensor}, but config.json gives only {given}.")
+
+
 def _check_depth(model: Any, unused: Iterable[str]) -> None:
-    """Refuse a config with too few layers, which would silently give the lower part of the model."""
+    """Check the index of each tensor that has no place, though its name is of one of the model's lists."""
+    config = model.config.to_dict()
     lists = {
         name: len(own) for name, own in model.base_model.named_modules() if isinstance(own, nn.ModuleList)
     }
     for name in sorted(unused):
         found = re.match(r"(.+?)\.(\d{1,9})\.", name.removeprefix(f"{model.base_model_prefix}."))
         if found and found[1] in lists:
-            spare = getattr(model.config, "num_nextn_predict_layers", 0)  # which are never run
-            if int(found[2]) >= lists[found[1]] + (spare if isinstance(spare, int) else 0):
-                layers = format_count(lists[found[1]], "layer")
-                raise ModelError(f"The weights have {name}, but config.json gives only {layers}.")
+            check_block_index(name, int(found[2]), lists[found[1]], config)
 
 
 def _auto_class(kind: str, config: Mapping[str, Any], hf_config: Any) -> Any:

@@ -4,7 +4,7 @@ Tokens travel flat, as [tokens, ...], and a `Layout` says which row each belongs
 into hidden states. The head that turns those into logits is apart from it: see `networks.py`.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -17,6 +17,7 @@ from etude.model.layers import RouterLosses
 from etude.model.layout import Layout, Movable
 
 _collected: ContextVar[dict[nn.Module, list[RouterLosses]] | None] = ContextVar("aux_losses", default=None)
+_arrangement: ContextVar[Callable[[Tensor], Tensor] | None] = ContextVar("arrangement", default=None)
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ class Capabilities:
     tree_layouts: bool = False  # a row may be a tree of continuations, described by `Layout.reach`
     separate_head: bool = False  # `Network.apply_head` can turn its hidden states into logits
     attention_scores: bool = False  # a `Trace` can record queries and keys whose product is the scores
+    own_cache: bool = False  # the `transformers` model that it wraps can generate with its own cache
+    router_losses: bool = False  # it has experts, and each pass reports their `aux_losses`
     tensor_parallel: bool = False  # its layers can be split over ranks
 
 
@@ -82,8 +85,29 @@ def collect_aux_losses(backbones: Iterable[nn.Module]) -> Iterator[dict[nn.Modul
         _collected.reset(token)
 
 
+def wants_aux_losses(backbone: nn.Module) -> bool:
+    """Return whether an enclosing `collect_aux_losses` asked for this backbone's."""
+    return backbone in (_collected.get() or ())
+
+
 def report_aux_losses(backbone: nn.Module, losses: Sequence[RouterLosses]) -> None:
     """Hand the losses of one pass to the enclosing `collect_aux_losses`, if it asked for this backbone's."""
     collected = _collected.get()
     if collected is not None and backbone in collected:
         collected[backbone] += losses
+
+
+@contextmanager
+def embedding_as(arrange: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Declare that within the context, a backbone embeds its flat tokens as `arrange` lays them out."""
+    token = _arrangement.set(arrange)
+    try:
+        yield
+    finally:
+        _arrangement.reset(token)
+
+
+def as_embedded(x: Tensor) -> Tensor:
+    """For a hook on a token embedding: arrange a batch's [tokens, ...] as those that it is embedding."""
+    arrange = _arrangement.get()
+    return x if arrange is None else arrange(x)
