@@ -33,11 +33,30 @@ FINISHED = {
     "classify": ("classify", TINY | {"data.train": "rows.csv", "optim.schedule": "linear"}),
     "supernet": ("supernet", TINY | {"model.layers": 2, "model.hidden": 16, "optim.schedule": "linear"}),
 }
+LORA = {key: value for key, value in TINY.items() if not key.startswith(("model.", "tokenizer."))}
+LORA |= {"model.pretrained": "base", "model.lora.rank": 2, "optim.lr": 0.02}
+WITH_FROZEN_WEIGHTS = {
+    "lora": {"checkpoint.mirror": "lora-mirror"},
+    "lora-sharded": {"parallel.processes": 2, "parallel.shard": True},
+}
 
 
 def losses(run):
     rows = map(json.loads, (run.folder / "metrics.jsonl").read_text(encoding="utf-8").splitlines())
     return [row["train/loss"] for row in rows if "train/loss" in row]
+
+
+def make_lora_runs():
+    """Their base has 16 bits, and is deleted, since neither a run nor its mirror needs it."""
+    etude.export(etude.train("gpt", out="base-run", **TINY), "base", dtype="bf16")
+    whole = etude.train("finetune", out="whole-lora", **LORA)
+    paused = {}
+    for name, while_pausing in WITH_FROZEN_WEIGHTS.items():
+        etude.train("finetune", out=name, **LORA, **while_pausing, **{"train.stop_at": 3})
+        paused[name] = {"recipe": "finetune", "settings": LORA, "losses": losses(whole)}
+    Path("expected-lora.json").write_text(json.dumps({"paused": paused}, indent=1), encoding="utf-8")
+    for folder in ("base-run", "base", whole.folder):
+        shutil.rmtree(folder)
 
 
 def make():
@@ -61,6 +80,11 @@ def make():
     shutil.copytree(Path(prepared["stores"][0]).parent, "store")
     expected["tokens"] = prepared["tokens"]
     Path("expected.json").write_text(json.dumps(expected, indent=1, default=str), encoding="utf-8")
+    make_lora_runs()
+    tidy()
+
+
+def tidy():
     for events in Path().rglob("tensorboard"):  # their names hold the machine's
         shutil.rmtree(events)
     for spare in [*Path().rglob(".etude-lock"), *Path().rglob("report.html")]:

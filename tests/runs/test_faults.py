@@ -1,14 +1,11 @@
 """A kill or a full disk at any point, data that changes, and files that are not Etude's."""
 
-import errno
-import os
-import shutil
 import subprocess
-import sys
 from itertools import count
 from pathlib import Path
 
 import pytest
+from faults import at_each_point
 
 import etude
 from etude.objectives.pretrain.causal import Causal
@@ -19,48 +16,7 @@ import support
 from cases import DROPOUT
 from support import assert_same_bytes, train, words, write
 
-KILLED, FAILED = 9, 28
 SAVING = DROPOUT | {"train.steps": 4, "checkpoint.every": 1, "checkpoint.keep": 1, "data.test": 0.1}
-CHANGES = ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.truncate")
-
-
-def struck(fault, point, work):
-    """Do `work` in a copy of this process. At its `point`-th change to a file it dies, or the disk fills."""
-    if child := os.fork():
-        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    changes, here = count(), str(Path.cwd())
-
-    def hook(event, arguments):
-        if event not in CHANGES or (event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR)):
-            return
-        if str(Path(str(arguments[0])).absolute()).startswith(here) and next(changes) >= point:
-            if fault == "kill":
-                os._exit(KILLED)
-            if event in ("open", "os.mkdir"):
-                raise OSError(errno.ENOSPC, "No space left on device", str(arguments[0]))
-
-    status = 1
-    try:
-        sys.addaudithook(hook)
-        work()
-        status = 0
-    except (OSError, etude.EtudeError) as error:
-        status = FAILED if "No space left" in str(error) else 1
-    finally:
-        os._exit(status)
-
-
-def at_each_point(fault, stride, work, check):
-    point, status = stride // 2 - stride, None
-    while status != 0:
-        point += stride
-        for path in Path().iterdir():
-            if path.name in ("run", "cache", "export"):
-                shutil.rmtree(path)
-        status = struck(fault, point, work)
-        assert status in (0, KILLED if fault == "kill" else FAILED), point
-        check()
-    return point
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -12,7 +12,7 @@ from etude.hf import import_model
 from etude.runs import checkpoint, mirror, record
 from etude.workflows import search
 
-from support import ROOT, series, train
+from support import ROOT, find_checkpoint, load_tensors, series, slow, train
 
 FIXTURES = ROOT / "tests" / "fixtures"
 RELEASES = sorted(path.name for path in FIXTURES.iterdir() if path.is_dir())
@@ -52,6 +52,34 @@ def test_a_paused_run_keeps_its_split_of_data_that_has_copies(release, name):
     run = next(own[name] for own in paused if name in own)
     result = train(run["settings"] | {"out": name}, run["recipe"])
     assert list(series(result, "train/loss").values()) == pytest.approx(run["losses"], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "place"),
+    [
+        ("lora", {"out": "lora", "checkpoint.mirror": "lora-mirror"}),
+        ("lora", {"out": "new", "checkpoint.mirror": "lora-mirror"}),
+        ("lora-sharded", {"out": "lora-sharded"}),
+        *slow(("lora-sharded", {"out": "lora-sharded", "parallel.processes": 2, "parallel.shard": True})),
+    ],
+    ids=["whole", "mirrored", "sharded", "sharded again"],
+)
+@pytest.mark.parametrize("release", [release for release in RELEASES if release != "0.1.0"])
+def test_a_paused_lora_run_goes_on_without_its_base_and_shares_its_frozen_weights(release, name, place):
+    shutil.copytree(FIXTURES / release, ".", dirs_exist_ok=True)
+    run = json.loads(Path("expected-lora.json").read_bytes())["paused"][name]
+    before, speeds = load_tensors(name, "weights"), series(name, "speed/tokens_per_second")
+    assert etude.load(name, quiet=True).network.lora
+    result = train(run["settings"] | place, run["recipe"])
+    assert list(series(result, "train/loss").values()) == pytest.approx(run["losses"], rel=1e-4)
+    assert speeds.items() < series(result, "speed/tokens_per_second").items()  # so it did not start again
+
+    after = load_tensors(result, "weights")
+    for folder in filter(None, (result.folder, place.get("checkpoint.mirror"))):
+        ((part, frozen),) = checkpoint.Checkpoint(find_checkpoint(folder, 8)).verify().frozen_parts().items()
+        assert [path.stem for path in Path(folder).glob("checkpoints/frozen*")] == [part]
+        assert set(frozen) == {key for key in before if before[key].equal(after[key])}
+        assert set(frozen) == {key for key in before if "lora" not in key}
 
 
 def test_a_finished_run_is_a_model_and_a_parent(expected):

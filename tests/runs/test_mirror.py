@@ -6,10 +6,10 @@ import threading
 from pathlib import Path
 
 import pytest
+from faults import before_each, files_in, hurry_the_mirror, spoil
 
 from etude.assembly import mirror
 from etude.errors import InputError
-from etude.runs import mirror_sync
 from etude.runs.checkpoint import Checkpoint
 from etude.runs.mirror_sync import Sender
 from etude.utils.remote_fs import RemoteFS, UnreachableError
@@ -22,8 +22,7 @@ INDEX = Path("mirror/etude-mirror.json")
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    for name, seconds in {"LOOK_SECONDS": 0.01, "RETRY_SECONDS": 0.01, "OUTAGE_SECONDS": 0}.items():
-        monkeypatch.setattr(mirror_sync, name, seconds)
+    hurry_the_mirror(monkeypatch)
 
 
 def settings_for(stories):
@@ -59,27 +58,8 @@ def old_machine(halfway):
     shutil.copytree(halfway, ".", dirs_exist_ok=True)
 
 
-def files_in(folder):
-    paths = (path for path in Path(folder).rglob("*") if path.is_file() and path.name != INDEX.name)
-    return {path.relative_to(folder): path.read_bytes() for path in paths if not path.name.startswith(".")}
-
-
-def spoil(path):
-    write(path, Path(path).read_bytes()[:-4] + b"oops")
-
-
 def edit_index(**changes):
     write(INDEX, json.dumps(json.loads(INDEX.read_text()) | changes))
-
-
-def before_each(monkeypatch, owner, method, action):
-    original = getattr(owner, method)
-
-    def wrapped(*arguments, **options):
-        action(*arguments)
-        return original(*arguments, **options)
-
-    monkeypatch.setattr(owner, method, wrapped)
 
 
 def test_an_empty_disk_goes_on_from_the_mirror_and_then_finds_the_run_finished(mirrored, twin, command):
@@ -211,7 +191,8 @@ def test_a_command_stops_writing_when_another_takes_over(old_machine, mirrored, 
         ({"objects": {"checkpoints/step-1/../../../escaped": None}}, "outside the run"),
         ({"objects": {"/escaped": None}}, "outside the run"),
         ({"objects": []}, "damaged etude-mirror.json"),
-        ({"format": 2}, "a later Etude"),
+        ({"frozen": {"6": ["checkpoints/../escaped"]}}, "damaged etude-mirror.json"),
+        ({"format": 3}, "a later Etude"),
     ],
 )
 def test_an_unsound_index_is_refused(changes, message, new_machine, mirrored):

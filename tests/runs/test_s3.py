@@ -74,6 +74,20 @@ def test_a_new_machine_goes_on_and_no_credential_is_kept(s3, tiny, command, monk
     assert s3.secret not in first.stdout + first.stderr + second.stdout + second.stderr
 
 
+def test_a_lora_run_has_its_frozen_weights_there_once(s3, trained, stories):
+    shutil.copytree(trained().folder / "model", "base")
+    lora = {"model.pretrained": "base", "model.lora.rank": 2, "data.train": stories, "data.seq_len": 16}
+    lora |= {"train.steps": 4, "train.batch_size": 4, "train.device": "cpu", "checkpoint.every": 1}
+    twin = train(lora | {"out": "twin"}, "finetune")
+    mirrored = lora | {"checkpoint.mirror": s3.settings["checkpoint.mirror"], "out": "run"}
+    train(mirrored | {"train.stop_at": 2}, "finetune")
+    shutil.rmtree("run"), shutil.rmtree("base")
+    assert_same_bytes(train(mirrored, "finetune"), twin)
+    (frozen,) = Path("run/checkpoints").glob("frozen-*")
+    there = [name for name in s3.client.find(f"{s3.folder}/run") if "frozen-" in name]
+    assert there == [f"{s3.folder}/run/checkpoints/{frozen.name}"]
+
+
 def test_an_outage_delays_only_the_upload(s3, no_retries, command, monkeypatch, caplog):
     said = []
 

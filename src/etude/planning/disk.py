@@ -12,8 +12,9 @@ from etude.data.io.cache import Cache
 from etude.optim.optimizer import Schedule
 from etude.planning.dry_run import DryRun
 from etude.planning.phase import RemainingPhase
+from etude.runs.checkpoint import FROZEN_FILE, Checkpoints
 from etude.runs.run_folder import RunFolder
-from etude.training.state import saved_tensors
+from etude.training.state import split_saved_tensors
 
 
 @dataclass(frozen=True)
@@ -21,8 +22,9 @@ class Disk:
     """What a run needs of the disk, and what there is. Sizes are in bytes."""
 
     total: int  # in the run folder at its fullest
-    checkpoint: int
+    checkpoint: int  # without the frozen weights
     checkpoints: int  # the most at a time, with one that is being written
+    frozen: int  # the weights that all checkpoints share
     model: int
     used: int  # by the run so far
     free: int
@@ -35,7 +37,8 @@ def estimate_disk(dry_runs: Sequence[DryRun], folder: RunFolder, seconds: float)
     objective, config, corpus = phases[0].objective, phases[0].config, phases[0].objective.setup.corpus
     tokenizer = sum(len(text.encode()) for text in corpus.tokenizer.files().values())
     carried = max(each.batch_size * _tensor_bytes(each.objective.initial_carry().values()) for each in phases)
-    checkpoint = _tensor_bytes(saved_tensors(objective).values()) + optimizer + carried + tokenizer
+    weights, frozen = _estimate_weights(phases)
+    checkpoint = weights + optimizer + carried + tokenizer
     model = sum(_tensor_bytes(network.parameters()) + tokenizer for network in objective.networks().values())
 
     by_the_clock = int(seconds / 60 / config.checkpoint.minutes) if config.checkpoint.minutes else 0
@@ -46,10 +49,12 @@ def estimate_disk(dry_runs: Sequence[DryRun], folder: RunFolder, seconds: float)
         protected += 2  # one to go back to, and the best before that
     kept = min(written, config.checkpoint.keep + protected) if config.checkpoint.keep else written
     most = min(written, kept + 1)
+    unshared = _unshared_bytes(folder.checkpoints, checkpoint) if frozen else 0
     return Disk(
-        total=max(most * checkpoint, kept * checkpoint + model) + tokenizer,
+        total=max(most * checkpoint, kept * checkpoint + model) + frozen + unshared + tokenizer,
         checkpoint=checkpoint,
         checkpoints=most,
+        frozen=frozen,
         model=model,
         used=_folder_bytes(folder.path) if folder.exists else 0,
         free=shutil.disk_usage(nearest_existing(folder.path)).free,
@@ -60,6 +65,23 @@ def estimate_disk(dry_runs: Sequence[DryRun], folder: RunFolder, seconds: float)
 def nearest_existing(path: Path) -> Path:
     """Return the path if it exists, or else the nearest of its parents that does."""
     return next(each for each in (path, *path.parents) if each.exists())
+
+
+def _estimate_weights(phases: Sequence[RemainingPhase]) -> tuple[int, int]:
+    """Return the most that one checkpoint's own weights take, and what the frozen ones take in all."""
+    own, shared, before = 0, 0, dict[str, Tensor]()
+    for phase in phases:
+        changing, frozen = split_saved_tensors(phase.objective)
+        own = max(own, _tensor_bytes(changing.values()))
+        shared += _tensor_bytes(tensor for name, tensor in frozen.items() if name not in before)
+        before = frozen
+    return own, shared
+
+
+def _unshared_bytes(checkpoints: Checkpoints, usual: int) -> int:
+    """Return by how much the checkpoints that have their own frozen weights, as in format 1, are larger."""
+    paths = (checkpoints.at(step).path for step in checkpoints.steps())
+    return sum(max(0, _folder_bytes(path) - usual) for path in paths if not (path / FROZEN_FILE).exists())
 
 
 def _max_saves(phase: RemainingPhase) -> int:
@@ -83,8 +105,10 @@ def _tensor_bytes(tensors: Iterable[Tensor]) -> int:
 
 
 def _folder_bytes(folder: Path) -> int:
-    total = 0
+    """Return the size of a folder's files. One with several hard links counts once."""
+    sizes = {}
     with suppress(OSError):  # a run may be pruning it
-        for path in folder.rglob("*"):
-            total += path.stat().st_size if path.is_file() else 0
-    return total
+        for path in filter(Path.is_file, folder.rglob("*")):
+            found = path.stat()
+            sizes[(found.st_dev, found.st_ino) if found.st_nlink > 1 else path] = found.st_size
+    return sum(sizes.values())

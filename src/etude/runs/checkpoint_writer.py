@@ -11,7 +11,8 @@ from torch import Tensor
 
 from etude.distributed.context import DistributedContext
 from etude.hf.tensor_files import LazyTensor, write_tensors
-from etude.runs.checkpoint import sync_and_checksum, write_manifest
+from etude.runs.checkpoint import Checkpoint, part_of, sync_and_checksum, write_manifest
+from etude.runs.frozen_weights import NEW_PART, FrozenWeights
 from etude.runs.run_folder import RunFolder
 from etude.utils.dtensor import is_dtensor
 from etude.utils.files import atomic_folder
@@ -24,6 +25,7 @@ class CheckpointContents(NamedTuple):
 
     values: Mapping[str, Any]
     tensors: Mapping[str, Mapping[str, Tensor]]  # by the stem of their file, such as `weights`
+    frozen: Mapping[str, Tensor]  # the rest of the weights, which stay on their device
     files: Mapping[str, str]
     live: bool  # whether the tensors are the ones being trained, and not copies
 
@@ -32,7 +34,8 @@ class AsyncCheckpointWriter:
     """Writes one checkpoint at a time. All ranks write sharded weights, and rank 0 alone whole ones.
 
     CPU tensors are written without a copy, which would nearly double the memory. The next optimizer update
-    waits until they have been read, but not for checksums or fsync.
+    waits until they have been read, but not for checksums or fsync. Frozen weights are written only if no
+    file has them yet. Any pass could change those, so then all of training waits until they have been read.
     """
 
     def __init__(self, folder: RunFolder, context: DistributedContext, keep: int) -> None:
@@ -40,17 +43,33 @@ class AsyncCheckpointWriter:
         self._sharded = context.shards_weights
         self._writers = context.for_another_thread() if self._sharded else DistributedContext(context.device)
         self.writes = context.is_rank_zero or self._sharded  # whether this rank is to call `start`
+        self._frozen = FrozenWeights(folder.checkpoints, context if self._sharded else self._writers)
         self._thread: threading.Thread | None = None
         self._read = threading.Event()
         self._read.set()
         self._error: Exception | None = None
 
+    def continue_from(self, checkpoint: Checkpoint, frozen: Mapping[str, Tensor]) -> None:
+        """Share the frozen parts of a checkpoint that was loaded just now, into these tensors and others."""
+        if self.writes:
+            self._frozen.adopt(checkpoint, frozen)
+
     def start(self, step: int, contents: CheckpointContents, protected: Collection[int | None]) -> None:
         """Begin to write; call `finish` first. Once it is written, prune old unprotected checkpoints."""
-        if contents.live:
+        frozen, tensors = contents.frozen, dict(contents.tensors)
+        new, changed = self._frozen.find_unsaved(frozen)
+        copies = {name: frozen[name].detach().to("cpu", copy=True) for name in changed}
+        tensors["weights"] = {**tensors["weights"], **copies}
+        if new:  # whole tensors come to the host one at a time, as they are written
+            device = "cpu" if self._sharded else None
+            tensors[NEW_PART] = {name: frozen[name].detach().to(device=device) for name in new}
+        if contents.live or new:
             self._read.clear()
-        handed = [contents]  # in a list that the thread empties, to free the tensors early
+        # In a list that the thread empties, to free the tensors early.
+        handed = [contents._replace(tensors=tensors)]
         self._thread = self._folder.start_writer(partial(self._write_checkpoint, handed, step, protected))
+        if new:
+            self.wait_until_read()
 
     def wait_until_read(self) -> None:
         """Block until the run's own tensors have been read, and may change again."""
@@ -78,20 +97,26 @@ class AsyncCheckpointWriter:
     def _write_checkpoint(
         self, handed: list[CheckpointContents], step: int, protected: Collection[int | None]
     ) -> None:
-        writers, checkpoints = self._writers, self._folder.checkpoints
+        writers, checkpoints, frozen = self._writers, self._folder.checkpoints, self._frozen
         try:
             with ExitStack() as stack:
                 path = checkpoints.at(step).path
                 scratch = stack.enter_context(atomic_folder(path)) if writers.is_rank_zero else ""
                 folder = Path(writers.broadcast(str(scratch)))
-                values, tensors, files, _ = handed.pop()
+                values, tensors, _, files, _ = handed.pop()
+                newly_frozen = list(tensors.get(NEW_PART, ()))
                 paths = [path for part in tensors for path in self._write_part(folder / part, tensors[part])]
                 del tensors  # free the host copy of a GPU's tensors
                 self._read.set()
-                checksums = writers.all_gather(sync_and_checksum(folder, paths))
+                gathered = writers.all_gather(sync_and_checksum(folder, paths))
+                checksums = {name: checksum for own in gathered for name, checksum in own.items()}
+                if newly_frozen:
+                    new = {name: checksums.pop(name) for name in list(checksums) if part_of(name) == NEW_PART}
+                    frozen.add_part(folder, newly_frozen, new)
                 if writers.is_rank_zero:
-                    merged = {name: checksum for own in checksums for name, checksum in own.items()}
-                    write_manifest(folder, values, {**files, **self._folder.own_files()}, merged)
+                    checkpoints.link_frozen(frozen.checksums, folder)
+                    texts = {**files, **frozen.listing, **self._folder.own_files()}
+                    write_manifest(folder, values, texts, checksums | frozen.checksums)
             if writers.is_rank_zero:
                 checkpoints.prune(self._keep, also=protected)
         except Exception as error:

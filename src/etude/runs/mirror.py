@@ -1,7 +1,8 @@
 """What a mirror holds: a run folder's files under their own names, and an index of those that are Etude's.
 
 A name enters the index before its object is written, and leaves after that is deleted. So at every
-instant, whatever the index does not name is somebody else's.
+instant, whatever the index does not name is somebody else's. Frozen weights are there once, beside the
+checkpoints, and the index says which of their files each checkpoint needs.
 """
 
 import json
@@ -13,12 +14,13 @@ from pathlib import Path
 
 from etude.config.settings import with_original_names
 from etude.errors import InputError
+from etude.runs.checkpoint import is_frozen_file
 from etude.runs.record import CONFIG_FILE, DETAILS_FILE, METRICS_FILE, SUMMARY_FILE, RunRecord
 from etude.runs.run_folder import is_export
 from etude.utils import files
 from etude.utils.remote_fs import NotFoundError, RemoteFS, is_plain_name
 
-FORMAT = 1
+FORMAT = 2  # format 1 is the same, but has no frozen files
 INDEX = "etude-mirror.json"
 SETTINGS = (files.RECORD_FILE, CONFIG_FILE, files.SPLIT_FILE, "tokenizer")
 _LOGS = (METRICS_FILE, DETAILS_FILE, "tensorboard", files.HISTORY_FILE, files.REPORT, files.MEMORY_FILE)
@@ -43,6 +45,7 @@ class MirrorIndex:
         self.finished = False
         # The checksum and size of each object; or None while it is being written or deleted.
         self.own: dict[str, tuple[str, int] | None] = {}
+        self.frozen: dict[int, list[str]] = {}  # the names of the frozen files that each checkpoint needs
         self.sizes: dict[str, int] = {}  # of all that is there
         with suppress(NotFoundError):
             self._parse(remote.read(self._path(INDEX)))
@@ -57,9 +60,18 @@ class MirrorIndex:
         """Return the names of a checkpoint's files."""
         return [name for name in self.own if parse_step(name) == step]
 
+    def needed_by(self, step: int) -> list[str]:
+        """Return the names of a checkpoint's frozen files, and of its own."""
+        return [*self.frozen.get(step, ()), *self.names_in(step)]
+
+    def unused_frozen(self) -> list[str]:
+        """Return the names of the frozen files that no checkpoint needs."""
+        needed = {name for step in self.steps() for name in self.frozen.get(step, ())}
+        return [name for name in self.own if is_frozen(name) and name not in needed]
+
     def is_whole(self, step: int) -> bool:
         """Return whether a checkpoint is complete, as far as can be told without reading it."""
-        return manifest_name(step) in self.own and all(map(self.has, self.names_in(step)))
+        return manifest_name(step) in self.own and all(map(self.has, self.needed_by(step)))
 
     def has(self, name: str, checksum: str | None = None) -> bool:
         """Return whether an object is there at its recorded size, and has `checksum` if that is given."""
@@ -104,8 +116,10 @@ class MirrorIndex:
     def save(self) -> None:
         """Upload the index."""
         index = {"format": FORMAT, "run": self.run, "writer": self.writer, "finished": self.finished}
+        frozen = {step: self.frozen[step] for step in self.steps() if self.frozen.get(step)}
+        text = files.to_json(index | {"objects": self.own, "frozen": frozen})
         with tempfile.TemporaryDirectory(prefix="etude-") as folder:
-            Path(folder, INDEX).write_bytes(files.to_json(index | {"objects": self.own}).encode())
+            Path(folder, INDEX).write_bytes(text.encode())
             self._remote.upload(Path(folder, INDEX), self._path(INDEX))
 
     def _refuse(self, names: Iterable[str]) -> None:
@@ -125,6 +139,10 @@ class MirrorIndex:
                 if not is_plain_name(name):
                     raise MirrorError(self.url, f"names a file outside the run in its {INDEX}: {name!r}.")
                 self.own[name] = None if entry is None else (str(entry[0]), int(entry[1]))
+            for step, names in index["frozen"].items() if index["format"] > 1 else ():
+                if not all(map(is_frozen, names)):
+                    raise ValueError(names)
+                self.frozen[int(step)] = list(names)
         except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
             raise MirrorError(self.url, f"has a damaged {INDEX}. Choose another location.") from None
 
@@ -147,6 +165,16 @@ def parse_step(name: str) -> int | None:
 def manifest_name(step: int) -> str:
     """Return the name of a checkpoint's manifest."""
     return f"checkpoints/step-{step}/{files.MANIFEST}"
+
+
+def frozen_name(file: str) -> str:
+    """Return the name of a frozen file, given what a manifest calls it."""
+    return f"checkpoints/{file}"
+
+
+def is_frozen(name: str) -> bool:
+    """Return whether a name is that of a frozen file."""
+    return top_name(name) == "checkpoints" and is_frozen_file(name.partition("/")[2])
 
 
 def top_name(name: str) -> str:

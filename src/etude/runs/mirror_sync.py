@@ -19,7 +19,16 @@ from etude.runs import mirror
 from etude.runs.checkpoint import Checkpoint, Checkpoints, DamagedCheckpoint
 from etude.runs.record import CONFIG_FILE, SUMMARY_FILE, is_run_file, remove_run_files
 from etude.runs.run_folder import RunFolder
-from etude.utils.files import MANIFEST, RECORD_FILE, display_path, file_digest, read_json, replace, sync
+from etude.utils.files import (
+    MANIFEST,
+    RECORD_FILE,
+    display_path,
+    file_digest,
+    link_or_copy,
+    read_json,
+    replace,
+    sync,
+)
 from etude.utils.logging import logger, report_progress
 from etude.utils.remote_fs import NotFoundError, RemoteFS
 
@@ -53,13 +62,13 @@ class Sender:
             self._delete_later_checkpoints(index, max(steps, default=-1))
             index.finished &= snapshot.finished
 
-            def send(checksums: Mapping[str, str]) -> None:
-                new = [n for n in checksums if n in self._damaged or not index.has(n, checksums[n])]
+            def send(checksums: Mapping[str, str], sources: Mapping[str, Path] = files) -> None:
+                new = [name for name in checksums if self._lacks(index, name, checksums[name])]
                 index.claim(new)
                 try:
                     for name in new:
                         check()
-                        index.upload(scratch / name, name, checksums[name])
+                        index.upload(sources[name], name, checksums[name])
                         self._damaged.discard(name)
                 finally:  # a later attempt need not send those again
                     if any(index.own[name] for name in new):
@@ -72,15 +81,19 @@ class Sender:
             # The logs reach at least as far as any checkpoint, and the best comes before those that name it.
             send(checksums_under(*mirror.SETTINGS, *mirror.log_names(snapshot.record())))
             for step in steps:
+                # Without links it has no frozen files, which are too large to copy at each upload.
+                checkpoint = Checkpoint(snapshot.checkpoints.at(step).path, self._folder.checkpoints.folder)
                 with suppress(DamagedCheckpoint):  # it must not take a sound one's place
-                    self._send_checkpoint(index, snapshot.checkpoints.at(step), step, send)
+                    self._send_checkpoint(index, checkpoint, step, send)
             send(checksums_under(*mirror.result_names(snapshot.record()), SUMMARY_FILE))
             if snapshot.finished != index.finished:
                 index.finished = snapshot.finished
                 index.save()
         has_newest = bool(steps) and self._is_sound(index, steps[-1])
-        unwanted = (name for name in index.own if name not in files and mirror.parse_step(name) not in steps)
+        gone = (name for name in index.own if name not in files and not mirror.is_frozen(name))
+        unwanted = (name for name in gone if mirror.parse_step(name) not in steps)
         index.delete([name for name in unwanted if has_newest or mirror.parse_step(name) is None])
+        index.delete(index.unused_frozen())
         self._update_step(index)
 
     def _take_over(self, index: mirror.MirrorIndex) -> None:
@@ -136,7 +149,7 @@ class Sender:
         index: mirror.MirrorIndex,
         checkpoint: Checkpoint,
         step: int,
-        send: Callable[[Mapping[str, str]], None],
+        send: Callable[[Mapping[str, str], Mapping[str, Path]], None],
     ) -> None:
         manifest, path = mirror.manifest_name(step), checkpoint.path / MANIFEST
         if self._is_sound(index, step):
@@ -144,15 +157,25 @@ class Sender:
             if not others or not path.is_file() or index.has(manifest, file_digest(path)):
                 self._sent.add(step)
                 return
-        listed = read_json(checkpoint.verify().path / MANIFEST)["sha256"]
-        checksums = {manifest.removesuffix(MANIFEST) + name: checksum for name, checksum in listed.items()}
-        index.delete([name for name in index.names_in(step) if name not in checksums])
+        frozen = checkpoint.frozen_files()
+        sent = [file for file in frozen if not self._lacks(index, mirror.frozen_name(file), frozen[file])]
+        checkpoint.verify(trusted=sent)
+        listed = read_json(path)["sha256"] | {MANIFEST: file_digest(path)}
+        shared = {mirror.frozen_name(file): file for file in frozen}
+        own = {manifest.removesuffix(MANIFEST) + file: file for file in listed if file not in frozen}
+        sources = {name: checkpoint.locate(file) for name, file in (shared | own).items()}
+        send({name: listed[file] for name, file in shared.items()}, sources)
+        index.delete([name for name in index.names_in(step) if name not in own])
         self._sent.add(step)
-        send(checksums | {manifest: file_digest(path)})
+        index.frozen[step] = list(shared)
+        send({name: listed[file] for name, file in own.items()}, sources)
         self._update_step(index)
 
+    def _lacks(self, index: mirror.MirrorIndex, name: str, checksum: str) -> bool:
+        return name in self._damaged or not index.has(name, checksum)
+
     def _is_sound(self, index: mirror.MirrorIndex, step: int) -> bool:
-        return index.is_whole(step) and self._damaged.isdisjoint(index.names_in(step))
+        return index.is_whole(step) and self._damaged.isdisjoint(index.needed_by(step))
 
     def _update_step(self, index: mirror.MirrorIndex) -> None:
         self.step = max((step for step in index.steps() if self._is_sound(index, step)), default=None)
@@ -198,12 +221,13 @@ class Receiver:
                 logger.warning(f"the model in {index.url} is damaged, and will be written again.")
                 finished = False
             # Cut off anywhere in this order, the folder is behind the mirror, and is restored again.
-            checkpoints = [f"checkpoints/step-{step}" for step in steps]
+            checkpoints = sorted({name for step in steps for name in index.frozen.get(step, ())})
+            checkpoints += [f"checkpoints/step-{step}" for step in steps]
             for path in scratch.rglob("*"):
                 sync(path)
             for name in (*mirror.SETTINGS, *logs, *checkpoints, *(results if finished else ())):
                 if (scratch / name).exists():
-                    (folder.path / name).parent.mkdir(exist_ok=True)
+                    (folder.path / name).parent.mkdir(parents=True, exist_ok=True)
                     if (scratch / name).is_dir():
                         remove_run_files(folder.path / name)
                     replace(scratch / name, folder.path / name)
@@ -211,11 +235,18 @@ class Receiver:
 
     def _fetch_checkpoint(self, step: int, into: Checkpoints) -> bool:
         """Fetch and verify a checkpoint, and return whether it is intact."""
-        index, names = self._index, self._index.names_in(step)
+        index, scratch, checkpoint = self._index, into.folder.parent, into.at(step)
+        is_whole = index.is_whole(step) and self.damaged.isdisjoint(index.needed_by(step))
+        missing = [name for name in index.needed_by(step) if not (scratch / name).exists()]
         with suppress(DamagedCheckpoint):
-            if index.is_whole(step) and all(self._fetch(name, into.folder.parent) for name in names):
-                return bool(into.at(step).verify())
-        self.damaged.update(names)
+            if is_whole and all(self._fetch(name, scratch) for name in missing):
+                frozen, fetched = checkpoint.frozen_files(), index.frozen.get(step, [])
+                names = {mirror.frozen_name(file): checksum for file, checksum in frozen.items()}
+                if all(name in fetched and index.has(name, checksum) for name, checksum in names.items()):
+                    checkpoint.verify(trusted=frozen)  # those were checked as they came
+                    into.link_frozen(frozen, checkpoint.path)
+                    return True
+        self.damaged.update(index.names_in(step))
         logger.warning(f"{index.url}/checkpoints/step-{step} is damaged or incomplete, and is passed over.")
         return False
 
@@ -359,13 +390,5 @@ def _copy(source: Path, target: Path, link: bool, before_ns: int = 0) -> None:
         name = path.relative_to(source).as_posix()
         is_own = path == source or is_run_file(source, name)
         if path.is_file() and (is_own or path.stat().st_mtime_ns <= before_ns):
-            _copy_file(path, target / name, link)
-
-
-def _copy_file(source: Path, target: Path, link: bool) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with suppress(OSError):  # not every disk has links
-        if link:
-            target.hardlink_to(source)
-            return
-    shutil.copyfile(source, target)
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            (link_or_copy if link else shutil.copyfile)(path, target / name)

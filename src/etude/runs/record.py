@@ -31,9 +31,12 @@ METRICS_FILE, DETAILS_FILE = "metrics.jsonl", "details.jsonl"
 
 # The names that Etude writes in a run's folders. Any other file there is the user's.
 _TOKENIZER_FILES = r"tokenizer(_config)?\.json"
+_SHARD_FILE = r"(shard-\d+-)?model-\d+-of-\d+\.safetensors"
+FROZEN_PART = r"frozen-[0-9a-f]{16}"
+FROZEN_FILES = rf"{FROZEN_PART}(\.safetensors|/{_SHARD_FILE})"
 _CHECKPOINT_FILES = (
-    rf"{_TOKENIZER_FILES}|(manifest|state|model|etude-run)\.json|config\.yaml|(weights|optimizer|carried)\.safetensors"
-    r"|(weights|optimizer)/(shard-\d+-)?model-\d+-of-\d+\.safetensors"
+    rf"{_TOKENIZER_FILES}|(manifest|state|model|frozen|etude-run)\.json|config\.yaml"
+    rf"|(weights|optimizer|carried)\.safetensors|(weights|optimizer)/{_SHARD_FILE}|{FROZEN_FILES}"
 )
 _MODEL_FILES = (
     rf"{_TOKENIZER_FILES}|(config|generation_config|adapter_config|etude_cloze|model\.safetensors\.index)\.json"
@@ -44,7 +47,7 @@ _MODEL_FILES = (
     r"|\d+_\w+/(config\.json|model\.safetensors)"
 )
 _FILES_BY_FOLDER = {
-    "checkpoints": rf"step-\d+/({_CHECKPOINT_FILES})",
+    "checkpoints": rf"step-\d+/({_CHECKPOINT_FILES})|{FROZEN_FILES}",
     "tokenizer": _TOKENIZER_FILES,
     "tensorboard": r"events\.out\.tfevents\.[^/]+",
     files.PICTURES: files.PICTURE_NAME,

@@ -140,6 +140,7 @@ class RunFolder:
         for later in self.checkpoints.steps():
             if later > step:
                 remove_run_files(self.checkpoints.at(later).path)
+        self.checkpoints.prune_frozen()
 
     def start_writer(self, write: Callable[[], None]) -> threading.Thread:
         """Start a thread that writes into the folder, and that `locked` will wait for."""

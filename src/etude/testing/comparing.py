@@ -77,19 +77,24 @@ def assert_same_bytes(first: Folder, second: Folder, exported: bool = True) -> N
     """
 
     def contents(run: Folder) -> dict[Any, Any]:
-        exports = {path.relative_to(run): path.read_bytes() for path in Path(run).glob("*/*.safetensors")}
+        paths = (path for path in Path(run).glob("*/*.safetensors") if path.parent.name != "checkpoints")
+        exports = {path.relative_to(run): path.read_bytes() for path in paths}
         assert bool(exports) == exported
         parts = {part: load_tensors(run, part) for part in ("weights", "optimizer", "carried")}
         progress = Checkpoint(find_checkpoint(run)).values()["progress"]
         if not exported:
             parts["best"] = load_tensors(run, "weights", progress["best_step"])
-        tensors = {(part, name): t.numpy().tobytes() for part in parts for name, t in parts[part].items()}
+        tensors = {(part, name): _to_bytes(t) for part in parts for name, t in parts[part].items()}
         states = {name: repr(state) for name, state in progress.get("callbacks", {}).items() if state}
         return {**exports, **tensors, **states}
 
     ours, theirs = contents(first), contents(second)
     assert [name for name in ours | theirs if ours.get(name) != theirs.get(name)] == []
     assert learning_record(first) == learning_record(second)
+
+
+def _to_bytes(tensor: Tensor) -> bytes:
+    return tensor.reshape(-1).view(torch.uint8).numpy().tobytes()  # NumPy has no bf16
 
 
 def assert_same_metrics(actual: Folder, expected: Folder, tolerance: float) -> None:

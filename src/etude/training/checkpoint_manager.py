@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 from etude.config.schema import RollbackConfig
 from etude.data.sampler import Derived, Feed
 from etude.optim.optimizer import Schedule
-from etude.runs.checkpoint import Checkpoints, DamagedCheckpoint
+from etude.runs.checkpoint import Checkpoint, Checkpoints, DamagedCheckpoint
 from etude.runs.checkpoint_writer import AsyncCheckpointWriter
 from etude.runs.run_folder import RunFolder
 from etude.training.metrics import Stopwatch
-from etude.training.state import Progress, TrainState
+from etude.training.state import Progress, TrainState, split_saved_tensors
 from etude.utils.files import display_path
 from etude.utils.logging import logger
 
@@ -112,7 +112,10 @@ def skip_examples(feed: Feed[Any], skips: Skips) -> Feed[Any]:
 
 
 class CheckpointManager:
-    """Saves the state, calling `before_save` first. Every rank must call each of its methods."""
+    """Saves the state, calling `before_save` first. Every rank must call each of its methods.
+
+    `resumed_from` is the checkpoint that the state was loaded from, with nothing changed since.
+    """
 
     def __init__(
         self,
@@ -122,7 +125,7 @@ class CheckpointManager:
         spikes: SpikeDetector,
         stopwatch: Stopwatch,
         before_save: Callable[[], None],
-        resumed: bool,
+        resumed_from: Checkpoint | None,
     ) -> None:
         self._state, self._checkpoints, self._schedule = state, folder.checkpoints, schedule
         self._spikes, self._stopwatch, self._before_save = spikes, stopwatch, before_save
@@ -133,7 +136,9 @@ class CheckpointManager:
             self._writer.wait_until_read,
             self._writer.wait_after_failure,
         )
-        self._saved_step = state.progress.step if resumed else None
+        if resumed_from:
+            self._writer.continue_from(resumed_from, split_saved_tensors(state.objective)[1])
+        self._saved_step = state.progress.step if resumed_from else None
         self._saved_at = time.monotonic()
 
     @property

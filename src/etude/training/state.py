@@ -120,9 +120,8 @@ class TrainState:
     def to_checkpoint(self, with_weights: bool, **notes: Any) -> CheckpointContents:
         """Return what a checkpoint holds, which is valid until the next update. Every rank must call this."""
         objective = self.objective
-        live = (
-            {"weights": saved_tensors(objective), "optimizer": self.optimizer.state()} if with_weights else {}
-        )
+        weights, frozen = split_saved_tensors(objective)
+        live = {"weights": weights, "optimizer": self.optimizer.state()} if with_weights else {}
         buffers = set(objective.buffers())  # which any pass may change
         tensors = {
             part: {name: tensor.detach().to("cpu", copy=tensor in buffers) for name, tensor in named.items()}
@@ -131,6 +130,7 @@ class TrainState:
         return CheckpointContents(
             values={"progress": asdict(self.progress), "loss_scale": asdict(self.loss_scale), **notes},
             tensors=tensors | {"carried": self.carry.gather()},
+            frozen=frozen,
             files=checkpoint_files(objective) if self.context.is_rank_zero else {},
             live=any(weight.is_cpu for weight in local_shards(self.optimizer.parameters)),
         )
@@ -250,6 +250,19 @@ def saved_tensors(objective: Objective[Any, Any]) -> dict[str, Tensor]:
         if not name.startswith(skipped):
             unique.setdefault(id(tensor), (name, tensor))
     return dict(unique.values())
+
+
+def split_saved_tensors(objective: Objective[Any, Any]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Return the saved tensors that training changes, and the frozen ones, which it is not expected to.
+
+    A network's buffers count as frozen. The objective's own hold the results of its hooks.
+    """
+    in_networks = {buffer for network in objective.networks().values() for buffer in network.buffers()}
+    changing, frozen = dict[str, Tensor](), dict[str, Tensor]()
+    for name, tensor in saved_tensors(objective).items():
+        is_frozen = not tensor.requires_grad if isinstance(tensor, nn.Parameter) else tensor in in_networks
+        (frozen if is_frozen else changing)[name] = tensor
+    return changing, frozen
 
 
 def count_parameters(objective: Objective[Any, Any]) -> dict[str, int]:

@@ -98,7 +98,7 @@ class Trainer:
         self.stopwatch = stopwatch = Stopwatch(context.device)
         self.recorder = Recorder(state, splits.train, length, folder, self._loggers, self._check_data)
         self.checkpoints = CheckpointManager(
-            state, folder, self.schedule, self.spikes, stopwatch, self.recorder.flush, bool(checkpoint)
+            state, folder, self.schedule, self.spikes, stopwatch, self.recorder.flush, checkpoint
         )
         sizer = MicroBatchSizer(
             objective, config, context, splits.tokens_per_example, folder.micro_batch_size_file

@@ -163,6 +163,14 @@ def remove(path: Path) -> None:
     _retry_while_in_use(shutil.rmtree, doomed)
 
 
+def link_or_copy(source: Path, target: Path) -> None:
+    """Give a file a second name, or copy it where the disk has no hard links or is another one."""
+    try:
+        target.hardlink_to(source.resolve())
+    except OSError:
+        shutil.copyfile(source, target)
+
+
 def replace(source: Path, target: Path) -> None:
     """Move a file or folder. A file that is in its way goes at the same instant."""
     _retry_while_in_use(source.replace, target)
