@@ -24,6 +24,7 @@ from etude.hf.inheritance import with_inherited
 from etude.hf.tensor_files import LazyTensor
 from etude.model.lazy_weights import set_values
 from etude.objectives.base import MODEL_FILE, Calibrated, Objective, Tensors
+from etude.ops.storage import full_shape
 from etude.optim.optimizer import LossScale, Optimizer
 from etude.runs.checkpoint import Checkpoint
 from etude.runs.checkpoint_writer import CheckpointContents
@@ -269,7 +270,7 @@ def count_parameters(objective: Objective[Any, Any]) -> dict[str, int]:
     """Return the `total` and the `trained` number of parameters. Neither counts the frozen networks."""
     parameters = [tensor for tensor in saved_tensors(objective).values() if isinstance(tensor, nn.Parameter)]
     return {
-        "total": sum(parameter.numel() for parameter in parameters),
+        "total": sum(full_shape(parameter).numel() for parameter in parameters),
         "trained": sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
     }
 

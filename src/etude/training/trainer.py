@@ -83,7 +83,9 @@ class Trainer:
         with silenced():  # they were reported when the run began
             self.splits = splits = objective.splits()
 
-        from_checkpoint = set(saved_tensors(objective).values()) if checkpoint else set()
+        live = saved_tensors(objective)
+        saved = checkpoint.check_fit("weights", live) if checkpoint else {}
+        from_checkpoint = {live[name]: tensor.dtype for name, tensor in saved.items()}
         model = ParallelModel(objective.train(), config, context, from_checkpoint)
         state = TrainState(objective, Optimizer(objective, config.optim), config, context)
         if checkpoint:
