@@ -9,6 +9,9 @@ from pathlib import Path
 from torch import Tensor
 
 from etude.data.io.cache import Cache
+from etude.hf.export_model import default_export_dtype
+from etude.model.networks import Network
+from etude.ops.storage import full_shape
 from etude.optim.optimizer import Schedule
 from etude.planning.dry_run import DryRun
 from etude.planning.phase import RemainingPhase
@@ -39,7 +42,7 @@ def estimate_disk(dry_runs: Sequence[DryRun], folder: RunFolder, seconds: float)
     carried = max(each.batch_size * _tensor_bytes(each.objective.initial_carry().values()) for each in phases)
     weights, frozen = _estimate_weights(phases)
     checkpoint = weights + optimizer + carried + tokenizer
-    model = sum(_tensor_bytes(network.parameters()) + tokenizer for network in objective.networks().values())
+    model = sum(_export_bytes(network) + tokenizer for network in objective.networks().values())
 
     by_the_clock = int(seconds / 60 / config.checkpoint.minutes) if config.checkpoint.minutes else 0
     written = len(folder.checkpoints.steps()) or int(phases[0].progress.step > 0)  # a branch copies one
@@ -98,6 +101,12 @@ def _has_stable_step(phase: RemainingPhase) -> bool:
         phase.config.optim, steps, progress.branched_at, progress.phase_start
     ).last_step_before_decay
     return 0 < (stable or 0) < steps
+
+
+def _export_bytes(network: Network) -> int:
+    """Return the most that a network's export takes. It has no packed weights."""
+    exported = default_export_dtype(network).itemsize
+    return sum(full_shape(each).numel() * max(exported, each.itemsize) for each in network.parameters())
 
 
 def _tensor_bytes(tensors: Iterable[Tensor]) -> int:
