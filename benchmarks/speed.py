@@ -13,7 +13,8 @@ from benchmarks import gpu_speed
 from benchmarks.made_up_data import prepare
 from benchmarks.process import machine
 from benchmarks.turns import Side
-from benchmarks.workloads import PLAIN, TRAINER, WARM_UP_STEPS, WORKLOADS, Workload
+from benchmarks.variants import variant_keys
+from benchmarks.workloads import PLAIN, TRAINER, VARIANTS, WARM_UP_STEPS, WORKLOADS, Workload
 
 _PRODUCTS = "Matrix products"
 
@@ -37,6 +38,9 @@ def run_round(
     for peer in workload.peers:
         if peer == PLAIN:
             sides[peer] = Side("benchmarks.plain_side", workload.as_json(), store, steps)
+        elif peer in VARIANTS:
+            keys = *variant_keys(peer, workload, folder), f"train.steps={steps}", f"out={folder / peer}"
+            sides[peer] = Side("benchmarks.etude_side", 0, *words, *keys)
         else:
             sides[peer] = Side(
                 "benchmarks.trainer_side", 0, peer, workload.as_json(), store, steps, folder / peer

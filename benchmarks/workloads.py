@@ -8,6 +8,7 @@ WARM_UP_STEPS = 3
 MEAN_ROW = 25  # in tokens, as SST-2 has it
 BANDS = 80
 TRAINER, COMPILED, GROUPED, PLAIN = "Trainer", "Trainer, compiled", "Trainer, grouped", "Plain loop"
+VARIANTS = LLAMA3_POSITIONS, BACKEND = "Llama 3 positions", "The backend"
 
 
 @dataclass(frozen=True)
@@ -197,6 +198,20 @@ WORKLOADS = {
         dropout=0.0,
         peers=(PLAIN,),
         more={"model.family": "llama", "model.kv_heads": 2, "model.ffn": 704, "model.init": "classic"},
+    ),
+    "lora": Workload(
+        "LoRA of rank 8 on SmolLM2-135M, 2 x 256 tokens",
+        "finetune",
+        layers=30,
+        hidden=576,
+        heads=9,
+        vocab_size=49152,
+        batch_size=2,
+        seq_len=256,
+        dropout=0.0,
+        pretrained="HuggingFaceTB/SmolLM2-135M",
+        peers=VARIANTS,
+        more={"model.lora.rank": 8},
     ),
     "gpt2": Workload(
         "GPT-2 124M on rows of 1,024 tokens",

@@ -24,6 +24,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 QUICK_FOLDERS = {ROOT, ROOT / "docs/tutorials", ROOT / "docs/reference"}  # the guides wait for the full suite
 SMALLER_WORDS = {
     "step-2000": "step-4",
+    "max_positions=32768": "max_positions=256",
     "s3://corpora/": "file://{here}/",
     "s3://runs/": "file://{here}/mirrors/",
     "/shared/": "shared/",

@@ -54,11 +54,12 @@ def assert_same_function(tuned, plain, inputs, tolerance):
     assert worst_relative_error(results(tuned), results(plain)) < tolerance
 
 
-def plain_weights(queries, keys, bounds, causal):
+def plain_weights(queries, keys, bounds, causal, window=None):
     """[heads, tokens, tokens], in double precision."""
     places = torch.arange(len(queries), device="cuda")
     run = torch.bucketize(places, bounds.long(), right=True)
     seen = (run[:, None] == run) & ((places[:, None] >= places) | (not causal))
+    seen &= (places[:, None] - places).abs() < (window or len(places))
     keys = keys.double().repeat_interleave(queries.size(1) // keys.size(1), dim=1)
     scores = torch.einsum("qhd,khd->hqk", queries.double(), keys) * queries.size(2) ** -0.5
     return scores.masked_fill(~seen, -torch.inf).softmax(dim=2)
@@ -83,6 +84,15 @@ def test_flat_attention(dtype, causal, kv_heads, head_dim):
     values = inputs[2].double().repeat_interleave(4 // kv_heads, dim=1)
     plain = torch.einsum("hqk,khd->qhd", plain_weights(*inputs[:2], bounds, causal), values)
     assert_same_function(attend_varlen(*inputs, bounds, 320, causal, 0.0), plain, inputs, ROUNDING[dtype])
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_flat_attention_with_a_window(causal):
+    bounds = torch.tensor([0, 1, 300, 307, 500], dtype=torch.int32, device="cuda")
+    inputs = leaves(*[(500, 4, 64)] * 3, dtype=torch.float16)
+    plain = torch.einsum("hqk,khd->qhd", plain_weights(*inputs[:2], bounds, causal, 9), inputs[2].double())
+    tuned = attend_varlen(*inputs, bounds, 320, causal, 0.0, window=9)
+    assert_same_function(tuned, plain, inputs, ROUNDING[torch.float16])
 
 
 def test_flat_attention_with_dropout():

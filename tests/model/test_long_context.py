@@ -105,3 +105,26 @@ def test_a_branch_with_learned_positions_is_sent_to_finetune(tiny):
     parent = train(tiny, "gpt2").folder
     with pytest.raises(etude.ConfigError, match="finetune recipe"):
         train({"train.branch_from": parent, "train.steps": 12} | LONGER, "gpt2")
+
+
+@pytest.mark.parametrize(
+    ("options", "rope"),
+    [({}, YARN), ({"rope_factor": 1}, PLAIN), ({"rope_theta": 5e4}, PLAIN | {"rope_theta": 5e4})],
+)
+def test_a_model_is_scored_beyond_its_context_as_transformers_would(options, rope):
+    saved(small(hf.LlamaForCausalLM, **SHORT))
+    text = "The otter follows the wren near the river. " * 3
+    model = etude.load("start", device="cpu", quiet=True)
+    ids = torch.tensor([[model.tokenizer.start_id, *model.tokenizer.encode(text)]])
+    assert 32 < ids.size(1) <= 64
+    theirs = hf.LlamaForCausalLM.from_pretrained(
+        "start", max_position_embeddings=64, rope_parameters=dict(rope)
+    )
+    scores = etude.eval("start", "perplexity", {"text": [text]}, context=64, quiet=True, **options)
+    assert scores["loss"] == pytest.approx(theirs(ids, labels=ids).loss.item(), abs=1e-5)
+
+
+def test_learned_positions_are_not_scored_beyond_their_table():
+    saved(small(hf.GPT2LMHeadModel, **SHORT))
+    with pytest.raises(etude.ConfigError, match=r"at most 16 tokens.*model\.max_positions"):
+        etude.eval("start", "perplexity", {"text": ["The otter"]}, context=64, quiet=True)

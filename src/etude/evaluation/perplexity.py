@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ from etude.evaluation.registry import EvalOptions
 from etude.evaluation.result import EvalResult, mean_with_stderr
 from etude.evaluation.rows import EvalRows, count_unknown_tokens, find_eval_files
 from etude.inference.model import Model
+from etude.model.long_context import lengthened
 from etude.utils.logging import report_progress
 from etude.utils.rng import Stream
 
@@ -70,14 +72,24 @@ class _Window(NamedTuple):
 
 def evaluate_perplexity(model: Model, data: str, options: EvalOptions) -> EvalResult:
     """Run the `perplexity` task on the documents of `data`."""
-    if options.wikitext:
-        return _score_wikitext(model, data, options)
-    return score_perplexity(model, _read_tokens(model, data, options), options.context, options.stride)
+    with _with_context(model, options):
+        if options.wikitext:
+            return _score_wikitext(model, data, options)
+        return score_perplexity(model, _read_tokens(model, data, options), options.context, options.stride)
 
 
 def evaluate_masked(model: Model, data: str, options: EvalOptions) -> EvalResult:
     """Run the `masked` task on the documents of `data`."""
-    return EvalResult(score_masked(model, _read_tokens(model, data, options), options.context))
+    with _with_context(model, options):
+        return EvalResult(score_masked(model, _read_tokens(model, data, options), options.context))
+
+
+def _with_context(model: Model, options: EvalOptions) -> AbstractContextManager[None]:
+    """Stretch the model's positions as far as the options ask. Relative ones have a reach of their own."""
+    is_relative = model.network.architecture.positions == "relative"
+    return lengthened(
+        model.network, None if is_relative else options.context, options.rope_theta, options.rope_factor
+    )
 
 
 def evaluate_lambada(model: Model, data: str, options: EvalOptions) -> EvalResult:

@@ -9,6 +9,7 @@ from etude.data.io.columns import ColumnChoice, choose_input_column
 from etude.errors import ConfigError, suggest
 
 _SHOTS = ("shots", "shots_from", "seed")
+_CONTEXT = ("context", "rope_theta", "rope_factor")
 _SCORINGS = ("sum", "normalised", "passage")
 _COMMON_OPTIONS = ("limit", "encoding", "text_column")
 
@@ -29,9 +30,9 @@ class EvalTask(NamedTuple):
 
 EVAL_TASKS = {
     "perplexity": EvalTask(
-        "perplexity:evaluate_perplexity", ("context", "stride", "wikitext"), counts_unknown=True
+        "perplexity:evaluate_perplexity", (*_CONTEXT, "stride", "wikitext"), counts_unknown=True
     ),
-    "masked": EvalTask("perplexity:evaluate_masked", ("context",), predicts=False, counts_unknown=True),
+    "masked": EvalTask("perplexity:evaluate_masked", _CONTEXT, predicts=False, counts_unknown=True),
     "lambada": EvalTask("perplexity:evaluate_lambada"),
     "choice": EvalTask(
         "classify:evaluate_choice", ("label_column", "choice_column", "answers_from", "scoring", *_SHOTS)
@@ -61,6 +62,8 @@ class EvalOptions:
     choice_column: str | Sequence[str] | None = None
     answers_from: int | None = None
     context: int | None = None
+    rope_theta: float | None = None
+    rope_factor: float | None = None
     stride: int | None = None
     wikitext: bool = False
     scoring: str = "sum"

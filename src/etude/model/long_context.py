@@ -1,13 +1,18 @@
 """Making a model read further than it was trained to: `model.max_positions` and the `model.rope_` keys."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from etude.config.schema import ModelConfig
+from etude.config.settings import build_config
 from etude.errors import ConfigError
 from etude.model.config import TransformerConfig
+from etude.model.networks import NativeNetwork, Network
+from etude.utils.logging import logger
 
 
 def context_defaults(model: ModelConfig, before: TransformerConfig, earlier: ModelConfig) -> dict[str, float]:
@@ -55,6 +60,37 @@ def with_context_options(architecture: TransformerConfig, model: ModelConfig) ->
             )
         rotary = rotary.stretched(model.rope_factor, context)
     return replace(architecture, max_positions=context + architecture.positions_after + 1, rotary=rotary)
+
+
+@contextmanager
+def lengthened(
+    network: Network, context: int | None, rope_theta: float | None = None, rope_factor: float | None = None
+) -> Iterator[None]:
+    """Within the block, let a rotary network read at least `context` tokens, with no training."""
+    own = network.architecture
+    longer = context if context and context > own.context else None
+    if not (longer or rope_theta or rope_factor):
+        yield
+        return
+    if not isinstance(network, NativeNetwork) or own.positions != "rotary" or own.rotary.switches_at:
+        raise ConfigError(
+            f"The model reads at most {own.context:,} tokens, and its positions cannot be stretched as it is "
+            "scored. Fine-tune it with a larger model.max_positions."
+        )
+    keys = {"model.max_positions": longer, "model.rope_theta": rope_theta, "model.rope_factor": rope_factor}
+    model = build_config(keys | context_defaults(build_config(keys).model, own, ModelConfig())).model
+    if longer:
+        how = (
+            f", with its positions stretched {model.rope_factor:g} times"
+            if (model.rope_factor or 1) > 1
+            else ""
+        )
+        logger.info(f"Reading {longer:,} tokens at once where the model was trained on {own.context:,}{how}")
+    network.architecture = network.transformer.architecture = with_context_options(own, model)
+    try:
+        yield
+    finally:
+        network.architecture = network.transformer.architecture = own
 
 
 def repeat_positions(table: Tensor, first: int, rows: int) -> Tensor:

@@ -54,7 +54,6 @@ class Transformer(nn.Module):
         self.relative = RelativePositions(config) if config.positions == "relative" else None
         self.blocks = nn.ModuleList(Block(config, index) for index in range(config.layers))
         self.final_norm = optional_norm(config, config.norm_place != "sum")
-        self._kinds = [(config.window_of(index), config.rotary_of(index)) for index in range(config.layers)]
         self.capabilities = Capabilities(
             kv_cache=True,
             tree_layouts=not config.rotary_switch,
@@ -97,10 +96,11 @@ class Transformer(nn.Module):
         config = self.architecture
         if self.relative is not None:
             return config.layers * [AttentionContext(layout, self.relative(layout, cache, memory))]
-        windows, rotaries = map(dict.fromkeys, zip(*self._kinds, strict=True))
+        kinds = [(config.window_of(layer), config.rotary_of(layer)) for layer in range(config.layers)]
+        windows, rotaries = map(dict.fromkeys, zip(*kinds, strict=True))
         masks = {size: choose_mask(replace(layout, window=size), cache, config.head_dim) for size in windows}
         rotations = {rotary: rotary and self._rotation(rotary, layout) for rotary in rotaries}
-        return [AttentionContext(layout, masks[window], rotations[rotary]) for window, rotary in self._kinds]
+        return [AttentionContext(layout, masks[size], rotations[rotary]) for size, rotary in kinds]
 
     def _rotation(self, rotary: Rotary, layout: Layout) -> Rotation:
         config = self.architecture
