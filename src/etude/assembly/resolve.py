@@ -394,7 +394,7 @@ def _unused_by_data(config: Config, builder: DatasetBuilder) -> Unused:
 
 
 def _unused_by_model(config: Config, architecture: TransformerConfig) -> Unused:
-    if not architecture.experts:
+    if not architecture.experts and architecture.family != BACKEND_FAMILY:  # whose sizes count no experts
         keys = "model.balance_weight", "model.z_loss_weight"
         yield from _each("for the router of a mixture of experts, and this model is dense", *keys)
     if config.model.pretrained and config.model.family not in (architecture.family, BACKEND_FAMILY):

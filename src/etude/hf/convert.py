@@ -14,7 +14,7 @@ from torch import Tensor
 
 from etude.errors import ModelError
 from etude.hf.backend import HFModel
-from etude.hf.backend_loading import LoadReport
+from etude.hf.backend_loading import LoadReport, check_block_index
 from etude.hf.families.base import FOLDER_FIELDS, Family
 from etude.hf.families.registry import FAMILIES, find_export_family, is_headless, read_kind, why_not_native
 from etude.hf.task_config import read_task_config, with_task_config
@@ -24,7 +24,6 @@ from etude.model.lora import base_parameters, merge_lora
 from etude.model.networks import NativeNetwork, Network
 from etude.ops.storage import full_shape
 from etude.tasks.registry import network_class
-from etude.utils.formatting import format_count
 
 _LEGACY_LEAVES = {"gamma": "weight", "beta": "bias"}  # from TensorFlow's BERT
 
@@ -141,12 +140,8 @@ def check_depth(config: Mapping[str, Any], tensors: Iterable[str]) -> None:
     """Refuse a config with too few layers, which would silently give the lower part of the model."""
     family = FAMILIES[config["model_type"]]
     layers = family.read_config(config).layers
-    spare = config.get("num_nextn_predict_layers")  # which follow the model's own, and are never run
-    saved_layers = layers + (max(spare, 0) if isinstance(spare, int) else 0)
     for name in tensors:
-        if (family.find_block_index(name) or 0) >= saved_layers:
-            given = format_count(layers, "layer")
-            raise ModelError(f"The weights have {name}, but config.json gives only {given}.")
+        check_block_index(name, family.find_block_index(name) or 0, layers, config)
 
 
 class _ParameterMapping(NamedTuple):

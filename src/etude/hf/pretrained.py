@@ -299,8 +299,8 @@ class Pretrained:
         if self.saved is None:
             network, report = HFModel.from_config(config, kind), LoadReport([], [])
         else:
-            with self.saved.as_folder() as folder, error_context(self.saved.name):
-                network, report = HFModel.from_folder(folder, config, kind)
+            with error_context(self.saved.name):
+                network, report = HFModel.from_saved(self.saved.as_folder(), config, kind)
                 if lacking := [name for name in report.new if _is_in_body(network, name)]:
                     raise ModelError(f"The weights lack {lacking[0]}, which config.json implies.")
             if isinstance(network, TaskNetwork):

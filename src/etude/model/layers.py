@@ -146,6 +146,19 @@ class RouterLosses(NamedTuple):
     load: Tensor  # [experts + 1]: how often each was chosen, then how many choices were dropped
 
 
+def router_losses(logits: Tensor, probabilities: Tensor, chosen: Tensor, layout: Layout) -> RouterLosses:
+    """Return the losses of a router with these [tokens, experts] scores, before any choice is dropped."""
+    loads = _mark_choices(logits, chosen, layout).sum(dim=1)
+    balance = logits.size(1) * (loads / loads.sum(dim=1, keepdim=True) * layout.pad(probabilities).sum(dim=1))
+    load = torch.cat([loads.sum(dim=0), loads.new_zeros(1)])
+    return RouterLosses(balance.sum(), logits.logsumexp(dim=1).square().sum(), load)
+
+
+def _mark_choices(logits: Tensor, chosen: Tensor, layout: Layout) -> Tensor:
+    """Turn [tokens, per_token] of indices into [rows, width, experts] of ones and zeros."""
+    return layout.pad(torch.zeros_like(logits).scatter_(1, chosen, 1.0))
+
+
 class StackedLinear(nn.Module):
     """A linear layer for each expert. It takes the tokens sorted by expert, and `counts` for each."""
 
@@ -209,15 +222,13 @@ class SparseMLP(nn.Module):
         if self.architecture.normalise_gates:
             total = gates.sum(dim=1, keepdim=True)
             gates = gates / (total if per_token > 1 else total.detach())  # or one gate would have no gradient
-        choices = layout.pad(torch.zeros_like(logits).scatter_(1, chosen, 1.0))  # [rows, width, experts]
-        loads = choices.sum(dim=1)
-        balance = count * (loads / loads.sum(dim=1, keepdim=True) * layout.pad(probabilities).sum(dim=1))
+        losses = router_losses(logits, probabilities, chosen, layout)
         if self.training and self.architecture.expert_capacity:
-            chosen = chosen.masked_fill(self._overflowing(choices, layout).gather(1, chosen), count)
-        load = torch.cat([loads.sum(dim=0), (chosen == count).sum()[None]])
+            overflowing = self._overflowing(_mark_choices(logits, chosen, layout), layout)
+            chosen = chosen.masked_fill(overflowing.gather(1, chosen), count)
+            losses.load[count] = (chosen == count).sum()
         outputs = self.dispatch(x, chosen)
-        mixed = (outputs * gates[..., None]).sum(dim=1).to(outputs.dtype)
-        return mixed, RouterLosses(balance.sum(), logits.logsumexp(dim=1).square().sum(), load)
+        return (outputs * gates[..., None]).sum(dim=1).to(outputs.dtype), losses
 
     def dispatch(self, x: Tensor, chosen: Tensor) -> Tensor:
         """Return each chosen expert's output, [tokens, per_token, hidden]. A dropped choice gives zeros."""
