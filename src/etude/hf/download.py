@@ -17,6 +17,29 @@ GENERATION_FILE = "generation_config.json"
 WEIGHTS_FILE, PICKLE_FILE = "model.safetensors", "pytorch_model.bin"
 # In order of preference. An index lists the shards of a large model.
 WEIGHT_FORMATS = (WEIGHTS_FILE, f"{WEIGHTS_FILE}.index.json", PICKLE_FILE, f"{PICKLE_FILE}.index.json")
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHT_FORMATS = ("adapter_model.safetensors", "adapter_model.bin")
+
+
+def is_adapter(model: str) -> bool:
+    """Return whether a folder or a hub name is that of an adapter in `peft`'s format.
+
+    The hub is asked only about a model that is new to the cache, so that one which is there needs no hub.
+    """
+    if Path(model).exists() or not _is_hub_name(model):
+        return Path(model, ADAPTER_CONFIG).is_file()
+    with suppress(ModelError):  # then asking for its config fails too, and says why
+        for file in (ADAPTER_CONFIG, CONFIG_FILE):
+            with _hub_errors(model):
+                if isinstance(huggingface_hub.try_to_load_from_cache(model, file), str):
+                    return file == ADAPTER_CONFIG
+        return download_optional(model, ADAPTER_CONFIG) is not None
+    return False
+
+
+def _is_hub_name(name: str) -> bool:
+    is_path = "/" in name and Path(name).parent.is_dir()
+    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)) and not is_path
 
 
 def find_file(model: str, file: str) -> Path | None:
@@ -27,7 +50,7 @@ def find_file(model: str, file: str) -> Path | None:
 
 def download_config(name: str) -> Path:
     """Download the config of the hub model `name`, and return the model's folder in the cache."""
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or ("/" in name and Path(name).parent.is_dir()):
+    if not _is_hub_name(name):
         raise ModelError(f"There is no model at {name}.")
     with _hub_errors(name):
         return Path(huggingface_hub.hf_hub_download(name, CONFIG_FILE)).parent
@@ -99,8 +122,8 @@ def is_plain_filename(name: str) -> bool:
 
 def _cache_absence(name: str, file: str) -> None:
     """Note in the cache that the model has no such file, as the hub's client itself would."""
-    config = huggingface_hub.try_to_load_from_cache(name, CONFIG_FILE)
-    if isinstance(config, str):
+    cached = (huggingface_hub.try_to_load_from_cache(name, each) for each in (CONFIG_FILE, ADAPTER_CONFIG))
+    if config := next((path for path in cached if isinstance(path, str)), None):
         snapshot = Path(config).parent
         mark = snapshot.parents[1] / ".no_exist" / snapshot.name / file
         with suppress(OSError):  # the cache may be read-only

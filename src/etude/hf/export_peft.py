@@ -15,22 +15,32 @@ from torch import Tensor
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ModelError
 from etude.hf.convert import export_tensors, modules_by_hf_name
+from etude.hf.download import ADAPTER_CONFIG, ADAPTER_WEIGHT_FORMATS
 from etude.hf.families.registry import find_export_family
-from etude.hf.lora_targets import factor_prefixes, find_targets
+from etude.hf.lora_targets import (
+    as_loaded,
+    body_prefix,
+    factor_prefixes,
+    find_targets,
+    parameters_by_short_name,
+    short_name,
+)
+from etude.hf.peft_config import PeftConfig
+from etude.hf.peft_tensors import PREFIX, ROWS
 from etude.hf.task_config import write_cloze
 from etude.hf.tensor_files import LazyTensor, open_tensors, write_tensors
 from etude.model.lazy_weights import Source, get_source
 from etude.model.lora import Target, TokenRows, is_transposed, merge_lora
-from etude.model.networks import Network
+from etude.model.networks import NativeNetwork, Network
 from etude.tasks.registry import TASKS
 from etude.utils.files import expand_user, read_json, to_json, write_files
 
 LORA_FOLDER = "adapter"  # in a run
-_WEIGHTS = "adapter_model.safetensors"
-_CONFIG = "adapter_config.json"
+TASK_FILE = "etude_task.json"  # the fields of config.json that describe a head, for which `peft` has no place
+_WEIGHTS = ADAPTER_WEIGHT_FORMATS[0]
 _BASE_FIELD = "base_model_name_or_path"
-_PREFIX = "base_model.model."
-_TASK_TYPES = {"causal": "CAUSAL_LM"} | {kind: task.peft_task for kind, task in TASKS.items()}
+_TASK_TYPES = {kind: task.peft_task for kind, task in TASKS.items()}
+_TASK_TYPES |= {"causal": "CAUSAL_LM", NativeNetwork.kind: "FEATURE_EXTRACTION"}
 
 
 def write_lora(
@@ -38,20 +48,21 @@ def write_lora(
 ) -> None:
     """Write LoRA's factors, and all else that was trained: a head, grown embeddings, some tokens' rows."""
     assert network.lora is not None
-    lora, tensors = network.lora, export_tensors(network, only_trained=True)
-    embedding_shapes = {tuple(tensor.shape) for tensor in network.vocabulary_tensors()}
-    heads = {  # the modules, other than embeddings, that were trained in full
-        "pooler" if "pooler" in name else name.partition(".")[0]
-        for name, tensor in tensors.items()
-        if tuple(tensor.shape) not in embedding_shapes
+    lora, prefix = network.lora, body_prefix(network)
+    absent = prefix if network.kind == NativeNetwork.kind else ""  # from the names in a model without a head
+    targets = {
+        name.removeprefix(absent): each for name, each in find_targets(network).items() if each.products
     }
-    targets = {name: target for name, target in find_targets(network).items() if target.products}
-    for name, prefix in factor_prefixes(targets).items():
-        tensors[f"{prefix}.lora_A.weight"], tensors[f"{prefix}.lora_B.weight"] = _factors(targets[name])
-    token_rows = _trained_token_rows(network)
+    trained, tensors = export_tensors(network, only_trained=True), {}
+    for name, tensor in trained.items():
+        module, _, leaf = as_loaded(name).removeprefix(absent).rpartition(".")
+        tensors[f"{module}.base_layer.{leaf}" if module in targets else f"{module}.{leaf}"] = tensor
+    for name, module in factor_prefixes(targets).items():
+        tensors[f"{module}.lora_A.weight"], tensors[f"{module}.lora_B.weight"] = _factors(targets[name])
+    token_rows = {name.removeprefix(absent): rows for name, rows in _trained_token_rows(network).items()}
     for name, rows in token_rows.items():
-        tensors[f"{name}.token_adapter.trainable_tokens_delta"] = rows
-    write_tensors(folder / _WEIGHTS, {_PREFIX + name: t._replace(dtype=dtype) for name, t in tensors.items()})
+        tensors[name + ROWS] = rows
+    write_tensors(folder / _WEIGHTS, {PREFIX + name: t._replace(dtype=dtype) for name, t in tensors.items()})
     stacks = [name for name, target in targets.items() if target.is_stack]
     config: dict[str, Any] = {
         "peft_type": "LORA",
@@ -61,30 +72,50 @@ def write_lora(
         "lora_alpha": lora.alpha,
         "lora_dropout": 0.0 if stacks else lora.dropout,  # `peft` refuses any beside experts
         "target_modules": [name for name in targets if name not in stacks],
-        "modules_to_save": sorted(heads) if network.architecture.task else None,
+        "modules_to_save": _modules_to_save(network, trained) or None,
         "fan_in_fan_out": not stacks and _has_transposed_layers(network, targets),
         "inference_mode": True,
     }
+    if lora.rslora:
+        config["use_rslora"] = True
+    if lora.sizes:
+        names = {short_name(network, name): re.escape(name) for name in targets}
+        config["rank_pattern"] = {names[name]: rank for name, rank, _ in lora.sizes}
+        config["alpha_pattern"] = {names[name]: alpha for name, _, alpha in lora.sizes}
     if stacks:
         config["target_parameters"] = stacks
     if token_rows:
         config["trainable_token_indices"] = {name: list(lora.token_ids) for name in token_rows}
-    write_files(folder, {_CONFIG: to_json(config)} | tokenizer.files())
+    write_files(folder, {ADAPTER_CONFIG: to_json(config)} | tokenizer.files())
     write_cloze(folder, network.cloze)
+
+
+def _modules_to_save(network: Network, trained: Mapping[str, LazyTensor]) -> list[str]:
+    """List a task's head, and any table that an imported adapter trains and its base may tie to the other."""
+    assert network.lora is not None
+    prefix, parameters, modules = body_prefix(network), parameters_by_short_name(network), set[str]()
+    tables = [tensor for tensor in network.vocabulary_tensors() if tensor.ndim == 2]
+    for name in trained:
+        if network.architecture.task and ("pooler" in name or not name.startswith(prefix)):
+            modules.add("pooler" if "pooler" in name else name.partition(".")[0])
+        elif network.lora.trains_whole and len(set(tables)) == 2:
+            is_table = parameters.get(short_name(network, name), [None])[0] in set(tables)
+            modules |= {name.rpartition(".")[0]} if is_table else set()
+    return sorted(modules)
 
 
 def copy_lora(source: Path, folder: Path, dtype: torch.dtype) -> None:
     """Check an adapter folder, and copy it with its tensors in this dtype."""
-    config = read_json(source / _CONFIG, ModelError)
-    rank = config.get("r")
+    config, peft = read_json(source / ADAPTER_CONFIG, ModelError), PeftConfig.read(source / ADAPTER_CONFIG)
+    ranks = {peft.r, *(peft.rank_pattern or {}).values()}
     factors = [(name, t.shape) for name, t in open_tensors(source / _WEIGHTS).items() if ".lora_" in name]
-    # A is [rank, inputs], and B is [outputs, rank].
+    # A is [rank, inputs], and B is [outputs, rank]. Those of experts have the rank once for each.
     fits = [
-        len(shape) == 2 and (shape[1 if ".lora_B" in name else 0] == rank or "experts" in name)
+        len(shape) == 2 and (shape[1 if ".lora_B" in name else 0] in ranks or "experts" in name)
         for name, shape in factors
     ]
     if not fits or not all(fits):
-        raise ModelError(f"The rank in {source / _CONFIG} is not that of {_WEIGHTS}.")
+        raise ModelError(f"The rank in {source / ADAPTER_CONFIG} is not that of {_WEIGHTS}.")
     json_files = list(source.glob("*.json"))
     for path in json_files:
         read_json(path, ModelError)  # so that a damaged one leaves nothing half exported
@@ -94,7 +125,7 @@ def copy_lora(source: Path, folder: Path, dtype: torch.dtype) -> None:
         shutil.copyfile(path, folder / path.name)
     base = config.get(_BASE_FIELD)
     if isinstance(base, str):
-        write_files(folder, {_CONFIG: to_json(config | {_BASE_FIELD: _portable_base_name(base)})})
+        write_files(folder, {ADAPTER_CONFIG: to_json(config | {_BASE_FIELD: _portable_base_name(base)})})
 
 
 def _portable_base_name(base: str) -> str:

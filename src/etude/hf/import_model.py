@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -64,6 +64,11 @@ class SavedModel(ABC):
     def network_for_export(self) -> Network:
         """Return its network, with all else that an export of it keeps."""
         return self.network()
+
+    @property
+    def is_local(self) -> bool:
+        """Whether its weights can be opened without the hub."""
+        return Path(self.name).exists()
 
     def tokenizer(self) -> Tokenizer:
         """Load its tokenizer."""
@@ -133,7 +138,7 @@ class HubFormatModel(SavedModel):
         config = self.config()
         if reads_audio(config):
             return NoTokenizer()
-        tokenizer, path = super().tokenizer(), self.companion_file(GENERATION_FILE)
+        tokenizer, path = self._own_tokenizer(), self.companion_file(GENERATION_FILE)
         generation = read_json(path, ModelError) if path else inheritance.generation_fields(config)
         ends = generation.get("eos_token_id")
         if path is None and not isinstance(ends, list):
@@ -159,6 +164,9 @@ class HubFormatModel(SavedModel):
         tensors = inheritance.open_module_tensors(folder, self.companion_file) if folder else self._weights
         tensor = tensors.get(companion.name)
         return tensor.read() if tensor else super().read_companion(companion)
+
+    def _own_tokenizer(self) -> Tokenizer:
+        return super().tokenizer()
 
     @cached_property
     def _weights(self) -> dict[str, LazyTensor]:
@@ -203,23 +211,43 @@ def check_config(config: Mapping[str, Any], file: str) -> None:
 
 def read_network(folder: Path, headless: bool = False) -> Network:
     """Return a folder's network. A missing weight is an error, unless its saved class lacks that head."""
-    config = read_model_config(folder)
+    config, name = read_model_config(folder), display_path(folder)
+    with error_context(name):
+        tensors = open_weights(folder)
+    return load_network(name, config, tensors, lambda: nullcontext(folder), folder, headless)
+
+
+def load_network(
+    name: str,
+    config: Mapping[str, Any],
+    tensors: Mapping[str, LazyTensor],
+    as_folder: Callable[[], AbstractContextManager[Path]],
+    cloze_folder: Path | None,
+    headless: bool,
+) -> Network:
+    """Return the network of the model `name`. `as_folder` gives the same `tensors` to `transformers`."""
     try:
-        with error_context(display_path(folder)):
-            return _read_network(folder, config, headless)
+        with error_context(name):
+            network = _load_weights(config, tensors, as_folder, headless)
+            network.cloze = read_cloze(cloze_folder, network) if cloze_folder and not headless else None
+            return network
     except ModelError:
         if not headless and is_headless(config):
-            return read_network(folder, headless=True)
+            return load_network(name, config, tensors, as_folder, cloze_folder, headless=True)
         raise
 
 
-def _read_network(folder: Path, config: Mapping[str, Any], headless: bool) -> Network:
+def _load_weights(
+    config: Mapping[str, Any],
+    tensors: Mapping[str, LazyTensor],
+    as_folder: Callable[[], AbstractContextManager[Path]],
+    headless: bool,
+) -> Network:
     network: Network
-    tensors = open_weights(folder)
     config = _untie_if_saved_apart(config, tensors)
     kind = NativeNetwork.kind if headless else read_kind(config)
     if why_not_native(config):
-        network, report = HFModel.from_folder(folder, config, kind)
+        network, report = HFModel.from_saved(as_folder(), config, kind)
         if missing := [name for name in report.new if not (headless and name.startswith("pooler"))]:
             raise ModelError(f"The weights lack {missing[0]}, which config.json implies.")
     else:
@@ -227,7 +255,6 @@ def _read_network(folder: Path, config: Mapping[str, Any], headless: bool) -> Ne
         network = network_from_config(config, kind=kind)
         report = import_tensors(network, tensors)
     network.unused_tensors = report.unused
-    network.cloze = None if headless else read_cloze(folder, network)
     return network
 
 
@@ -242,6 +269,11 @@ def _untie_if_saved_apart(config: Mapping[str, Any], tensors: Mapping[str, LazyT
         pair = [tensors[saved[name]] for name in tied if name in saved]
     if len(pair) != 2 or torch.equal(*(tensor.read().float() for tensor in pair)):
         return dict(config)
-    untied = {"tie_word_embeddings": False}
-    nested = {"text_config": config["text_config"] | untied} if config.get("text_config") else {}
-    return {**config, **untied, **nested}
+    return untied(config)
+
+
+def untied(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the config with an output layer apart from its embedding."""
+    apart = {"tie_word_embeddings": False}
+    nested = {"text_config": config["text_config"] | apart} if config.get("text_config") else {}
+    return {**config, **apart, **nested}

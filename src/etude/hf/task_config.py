@@ -46,7 +46,7 @@ _STRICTER_TYPES: dict[str, Any] = {  # for fields whose types in `TaskConfig` al
 # Left out while they have their default values, which are right for most tasks.
 _OMITTED_WHEN_DEFAULT = ("one_logit", "thresholds", "answers_from", "target_range", "whole_targets")
 CLOZE_FILE = "etude_cloze.json"
-_PROMPTS_FILE = "etude_prompts.safetensors"
+PROMPTS_FILE = "etude_prompts.safetensors"
 
 
 def stock_task_classes(stem: str, causal: bool = False) -> dict[str, str]:
@@ -129,7 +129,7 @@ def write_cloze(folder: Path, head: ClozeHead | None) -> None:
     if head is not None:
         write_files(folder, {CLOZE_FILE: to_json(head.description(exported=True))})
         if head.prompts is not None:
-            write_tensors(folder / _PROMPTS_FILE, {"vectors": LazyTensor.of(head.prompts.final_vectors())})
+            write_tensors(folder / PROMPTS_FILE, {"vectors": LazyTensor.of(head.prompts.final_vectors())})
 
 
 def read_cloze(folder: Path, network: Network) -> ClozeHead | None:
@@ -142,9 +142,9 @@ def read_cloze(folder: Path, network: Network) -> ClozeHead | None:
         if head.prompts is not None and head.prompts.encoder != "none":
             raise ModelError("encoder should be none, since a model folder holds the prompts themselves.")
     if head.prompts is not None:
-        vectors, shape = open_tensors(folder / _PROMPTS_FILE).get("vectors"), head.prompts.vectors.shape
+        vectors, shape = open_tensors(folder / PROMPTS_FILE).get("vectors"), head.prompts.vectors.shape
         if vectors is None or vectors.shape != shape:
-            raise ModelError(f"{_PROMPTS_FILE} lacks the {list(shape)} vectors that {CLOZE_FILE} implies.")
+            raise ModelError(f"{PROMPTS_FILE} lacks the {list(shape)} vectors that {CLOZE_FILE} implies.")
         swap_values(head.prompts.vectors, vectors.read().to(torch.float32, copy=True))
     return head
 

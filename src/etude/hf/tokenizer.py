@@ -17,7 +17,7 @@ from etude.data.text.tokenizer import (
     Tokenizer,
 )
 from etude.errors import ModelError, error_context, first_line
-from etude.hf.download import CONFIG_FILE, download_config, find_file, is_plain_filename
+from etude.hf.download import CONFIG_FILE, download_config, find_file, is_adapter, is_plain_filename
 from etude.hf.limits import MAX_TOKENS, check_counts
 from etude.utils.files import read_json, write_json
 
@@ -42,7 +42,8 @@ def load_tokenizer(name: str) -> Tokenizer:
         has_settings = path.name == PIPELINE_FILE and (path.parent / SETTINGS_FILE).is_file()
         return load_tokenizer(str(path.parent)) if has_settings else _load_pipeline_file(path)
     if not path.is_dir():
-        download_config(name)  # fails quickly and clearly if there is no such model
+        if not is_adapter(name):
+            download_config(name)  # fails quickly and clearly if there is no such model
     elif (path / PIPELINE_FILE).is_file():
         if (path / SETTINGS_FILE).is_file():
             settings = read_json(path / SETTINGS_FILE, ModelError)

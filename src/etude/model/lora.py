@@ -72,6 +72,12 @@ class Target(NamedTuple):
         return [_matrix_shape(part, self.parameter) for part in self.parts]
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the parts when they are fused."""
+        *experts, _, inputs = self.shapes[0]
+        return *experts, sum(shape[-2] for shape in self.shapes), inputs
+
+    @property
     def products(self) -> list["LowRank"]:
         """Each part's product, or none if it is not adapted. They share one `down`."""
         found = (_find_products(part).get(self.parameter) for part in self.parts)
