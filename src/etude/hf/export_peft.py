@@ -14,7 +14,7 @@ from torch import Tensor
 
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ModelError
-from etude.hf.convert import export_tensors, modules_by_hf_name
+from etude.hf.convert import export_config, export_tensors, modules_by_hf_name
 from etude.hf.download import ADAPTER_CONFIG, ADAPTER_WEIGHT_FORMATS
 from etude.hf.families.registry import find_export_family
 from etude.hf.lora_targets import (
@@ -27,7 +27,7 @@ from etude.hf.lora_targets import (
 )
 from etude.hf.peft_config import PeftConfig
 from etude.hf.peft_tensors import PREFIX, ROWS
-from etude.hf.task_config import write_cloze
+from etude.hf.task_config import read_task_config, with_task_config, write_cloze
 from etude.hf.tensor_files import LazyTensor, open_tensors, write_tensors
 from etude.model.lazy_weights import Source, get_source
 from etude.model.lora import Target, TokenRows, is_transposed, merge_lora
@@ -88,6 +88,9 @@ def write_lora(
         config["trainable_token_indices"] = {name: list(lora.token_ids) for name in token_rows}
     write_files(folder, {ADAPTER_CONFIG: to_json(config)} | tokenizer.files())
     write_cloze(folder, network.cloze)
+    if network.architecture.task:
+        task = read_task_config(export_config(network))
+        write_files(folder, {TASK_FILE: to_json(with_task_config({}, task))})
 
 
 def _modules_to_save(network: Network, trained: Mapping[str, LazyTensor]) -> list[str]:
