@@ -190,3 +190,24 @@ def test_a_damaged_field_is_named(name, fields, message):
     edit_json("start/config.json", **fields)
     with pytest.raises(etude.ModelError, match=f"config.json.*{message}"):
         etude.load("start", quiet=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["modernbert", "phi3"])
+def test_an_onnx_classifier_keeps_its_windows_on_rows_longer_than_those_it_was_traced_on(name):
+    import onnxruntime
+
+    start(name)
+    run = train(tuning(task_rows.file_of("classify", 60)), "classify").folder
+    session = onnxruntime.InferenceSession(
+        etude.export(run, "onnx", format="onnx", quiet=True) / "model.onnx"
+    )
+    ids = TOKENS[None, :100]
+    given = {
+        "input_ids": ids,
+        "attention_mask": torch.ones_like(ids),
+        "token_type_ids": torch.zeros_like(ids),
+    }
+    [logits] = session.run(None, {each.name: given[each.name].numpy() for each in session.get_inputs()})
+    expected = hf.AutoModelForSequenceClassification.from_pretrained(run / "model")(ids).logits
+    torch.testing.assert_close(torch.from_numpy(logits), expected, atol=1e-4, rtol=0)

@@ -112,7 +112,7 @@ class Layout(Movable):
         """Return [tokens]: the last position of each token's run. A run of several tokens must start at 0."""
         if self.width == 1:
             return self.positions
-        starts = torch.arange(len(self.positions), device=self.positions.device) - self.positions
+        starts = torch.arange(self.positions.shape[0], device=self.positions.device) - self.positions
         return torch.zeros_like(starts).scatter_reduce_(0, starts, self.positions, "amax")[starts]
 
     def bias(self) -> Tensor | None:
