@@ -25,6 +25,7 @@ from pathlib import Path
 from typing import Any
 
 from etude.assembly import defaults
+from etude.assembly.adapter import check_lora_is_on, with_adapter_settings
 from etude.assembly.defaults import derive_architecture
 from etude.assembly.identity import typed_settings
 from etude.assembly.load_model import find_model
@@ -35,7 +36,6 @@ from etude.config.schema import (
     OWN_OBJECTIVE,
     AudioConfig,
     Config,
-    LoraConfig,
     ModelConfig,
     ResolvedConfig,
     SamplesConfig,
@@ -102,6 +102,7 @@ def resolve(recipe: Recipe, config: Config, builder: DatasetBuilder) -> tuple[Re
     saved, pretrained, pretraining = None, None, None
     if config.model.pretrained:
         saved = find_model(config.model.pretrained)
+        config = with_adapter_settings(config, recipe.typed, saved)
         config = with_settings(config, Pretrained(saved.config(), config.model).context_defaults())
         pretrained = Pretrained(saved.config(), config.model)
         _check_modality(config, builder, pretrained.saved_architecture, saved.name)
@@ -165,9 +166,8 @@ def check_config(config: Config) -> Config:
     if switches and not config.train.branch_from:
         raise ConfigError("optim.schedule=switch_linear starts from a checkpoint. Set train.branch_from.")
     lora = config.model.lora
-    if lora.rank is None and lora != LoraConfig():
-        raise ConfigError("model.lora is off until model.lora.rank is set.")
     if not config.model.pretrained:
+        check_lora_is_on(config)
         adapts = lora.rank or config.model.freeze is not None or config.model.keep_layers
         if adapts and not config.train.branch_from:
             raise ConfigError(
