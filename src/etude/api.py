@@ -99,27 +99,38 @@ def prepare(recipe: PathLike = "gpt", *, quiet: bool = False, **settings: Any) -
 
 
 @validate_arguments
-def load(model: PathLike, *, device: str = "auto", quiet: bool = False) -> "Model":
-    """Load a run folder, a checkpoint, a Hugging Face folder or a hub name."""
+def load(
+    model: PathLike, *, device: str = "auto", quantize: str | None = None, quiet: bool = False
+) -> "Model":
+    """Load a run folder, a checkpoint, a Hugging Face folder or a hub name.
+
+    With `quantize="nf4"`, here and wherever a model is run, its blocks' matrices take 4 bits a value.
+    """
     from etude.assembly.load_model import load_model
     from etude.config.settings import build_config
 
     device = build_config({"train.device": device}).train.device
     with open_display(quiet):
-        loaded = load_model(os.fspath(model), device)
+        loaded = load_model(os.fspath(model), device, quantize=quantize)
     return loaded if quiet else replace(loaded, log_scope=_printing_warnings)
 
 
 @validate_arguments
 def generate(
-    model: PathLike, prompt: Any = "", *, tensor: int = 1, quiet: bool = False, **options: Any
+    model: PathLike,
+    prompt: Any = "",
+    *,
+    tensor: int = 1,
+    quantize: str | None = None,
+    quiet: bool = False,
+    **options: Any,
 ) -> Any:
     """Return what `load(model).generate(prompt, **options)` would, over `tensor` ranks."""
     from etude.inference.generate import Prompts, Sampling
     from etude.workflows.generate import open_generator
 
     sampling, prompts = parse_options(Sampling, options, generate), Prompts.of(prompt)
-    with open_display(quiet), open_generator(os.fspath(model), sampling, tensor) as generator:
+    with open_display(quiet), open_generator(os.fspath(model), sampling, tensor, quantize) as generator:
         return prompts.to_result([result["text"] for result in generator.results(prompts.each)])
 
 
@@ -131,6 +142,7 @@ def eval(
     *,
     output: PathLike | None = None,
     tensor: int = 1,
+    quantize: str | None = None,
     quiet: bool = False,
     **options: Any,
 ) -> dict[str, Any]:
@@ -143,7 +155,7 @@ def eval(
     chosen = parse_options(EvalOptions, options, eval)
     chosen = replace(chosen, encoding=parse_encoding(chosen.encoding))
     with open_display(quiet), inputs_as_files(data, chosen, tables) as (path, chosen):
-        return evaluate(os.fspath(model), task, path, chosen, to_output_path(output), tensor)
+        return evaluate(os.fspath(model), task, path, chosen, to_output_path(output), tensor, quantize)
 
 
 @validate_arguments
@@ -156,6 +168,7 @@ def predict(
     choice_column: Columns = None,
     audio_column: str | None = None,
     encoding: str | None = None,
+    quantize: str | None = None,
     quiet: bool = False,
 ) -> list[dict[str, Any]]:
     """Return each row of `file`, in order, with its `prediction`, and write them to `output` if given."""
@@ -164,7 +177,9 @@ def predict(
     results: list[dict[str, Any]] = []
     with open_display(quiet):
         name, path = os.fspath(model), to_output_path(output)
-        predict(name, file, path, text_column, choice_column, audio_column, encoding, results.append)
+        predict(
+            name, file, path, text_column, choice_column, audio_column, encoding, quantize, results.append
+        )
     return results
 
 
@@ -178,6 +193,7 @@ def embed(
     audio_column: str | None = None,
     pooling: str | None = None,
     encoding: str | None = None,
+    quantize: str | None = None,
     quiet: bool = False,
     **options: Any,
 ) -> Any:
@@ -193,7 +209,7 @@ def embed(
     vectors: list[Any] = []
     with open_display(quiet):
         name, path = os.fspath(model), to_output_path(output)
-        embed_file(name, file, path, text_column, audio_column, embedding, encoding, vectors.append)
+        embed_file(name, file, path, text_column, audio_column, embedding, encoding, quantize, vectors.append)
     return embedding.stack(vectors)
 
 

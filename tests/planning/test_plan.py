@@ -80,7 +80,8 @@ def test_a_run_is_as_planned(name, tiny):
     checkpoint = support.find_checkpoint(result.folder)
     tensors = sum(path.stat().st_size for path in checkpoint.glob("*.safetensors"))
     tokenizer = sum(path.stat().st_size for path in checkpoint.glob("tokenizer*"))
-    assert planned.disk.checkpoint == pytest.approx(tensors + tokenizer, rel=0.1)
+    assert planned.disk.checkpoint + planned.disk.frozen == pytest.approx(tensors + tokenizer, rel=0.1)
+    assert ("of frozen weights" in str(planned)) == any(checkpoint.glob("frozen-*"))
     assert planned.disk.checkpoints >= len(support.checkpoint_steps(result.folder))
 
 

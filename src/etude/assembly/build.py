@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from etude.assembly.defaults import derive_architecture
-from etude.assembly.load_model import find_model
+from etude.assembly.load_model import find_model, load_weights
 from etude.assembly.splits import keep_own_split
 from etude.config.schema import OWN_OBJECTIVE, Config, ModelConfig, ResolvedConfig
 from etude.config.settings import as_resolved, build_options, phase_config, phase_configs, to_settings
@@ -17,7 +17,7 @@ from etude.errors import ConfigError, DataError, ModelError
 from etude.hf.import_model import SavedModel
 from etude.hf.pretrained import Pretrained, upgrade_saved_configs
 from etude.hf.task_config import read_task_config
-from etude.model.lazy_weights import materialize
+from etude.model.frozen import quantize
 from etude.model.networks import Network
 from etude.objectives.base import Objective
 from etude.objectives.registry import find_objective
@@ -27,6 +27,8 @@ from etude.training.evaluator import PromptSampler
 from etude.training.state import saved_tensors
 from etude.utils.logging import silenced
 from etude.utils.rng import Stream
+
+_FROZEN_DIGEST = "the weights of "  # in `saved_configs`, before the key that names a frozen model
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,10 @@ class RunInputs:
             architecture = derive_architecture(config.model, vocab_size, config.data.seq_len)
         longest = max(each.data.seq_len for each in phase_configs(self.config))
         if longest > architecture.context:
-            raise ConfigError(f"data.seq_len={longest}, but the model reads at most {architecture.context}.")
+            raise ConfigError(
+                f"data.seq_len={longest}, but the model reads at most {architecture.context}. "
+                f"model.max_positions={longest} lengthens its context."
+            )
         kind = find_objective(config.objective.name)
         if missing := ", ".join(sorted(kind.__abstractmethods__)):
             raise ConfigError(f"objective.name={config.objective.name}: it has yet to define {missing}.")
@@ -70,7 +75,18 @@ class RunInputs:
             torch.default_generator.manual_seed(setup.stream.fork("init", "own").key)
             objective = kind(setup)
             _check_objective(objective)
+            if config.model.quantize:
+                self._quantize(objective)
         return objective
+
+    def _quantize(self, objective: Objective[Any, Any]) -> None:
+        """Quantize what is frozen of the networks that train. A teacher was quantized as it was opened."""
+        count = sum(map(quantize, objective.networks().values()))
+        if not count and not any(name.startswith(_FROZEN_DIGEST) for name in self.saved_configs):
+            raise ConfigError(
+                "model.quantize is for frozen blocks, and this run has none. Set model.lora.rank for QLoRA, "
+                "or model.freeze."
+            )
 
     def _find(self, name: str) -> SavedModel:
         with silenced():
@@ -84,11 +100,11 @@ class RunInputs:
         """Open the model that a config key names, such as a teacher, and check that it has not changed."""
         saved = self._find(to_settings(self.config)[key])
         digest, saved_tokenizer = saved.digest(), saved.tokenizer()
-        if self.saved_configs.setdefault(f"the weights of {key}", digest) != digest:
+        if self.saved_configs.setdefault(_FROZEN_DIGEST + key, digest) != digest:
             raise ModelError(f"{key}: {saved.name} has other weights than when this run began.")
         tokenizer = saved_tokenizer.extended()
 
-        def network() -> Network:
+        def open_network() -> Network:
             if tokenizer is saved_tokenizer:
                 return saved.network(headless)
             # The saved tokenizer lacked an end token, so the embeddings need a row for it.
@@ -96,11 +112,17 @@ class RunInputs:
             with silenced():
                 return model.network(model.saved_kind, tokenizer, Stream(0), read_task_config(model.config))
 
+        def network() -> Network:
+            frozen = open_network().requires_grad_(False)
+            if self.config.model.quantize:
+                quantize(frozen)
+            return frozen
+
         return FrozenModel(
             network(),
             tokenizer,
-            digest,
-            lambda: materialize(network(), find_device(self.config.train.device)).eval(),
+            digest + (self.config.model.quantize or ""),
+            lambda: load_weights(network(), find_device(self.config.train.device)).eval(),
         )
 
 

@@ -20,7 +20,7 @@ from etude.config.schema import ModelConfig
 from etude.config.settings import validate_stored
 from etude.data.text.tokenizer import NoTokenizer, Tokenizer
 from etude.distributed.device import find_device
-from etude.errors import ModelError, error_context
+from etude.errors import ConfigError, ModelError, error_context
 from etude.hf.backend_loading import check_size
 from etude.hf.convert import export_config, export_tensors, network_from_config
 from etude.hf.download import GENERATION_FILE
@@ -40,13 +40,16 @@ from etude.hf.tensor_files import (
     unused_tensors_warning,
 )
 from etude.hf.tokenizer import read_tokenizer
+from etude.hf.widened_weights import widen_in_passes
 from etude.inference.model import Model
+from etude.model import frozen
 from etude.model.config import LoRA, TransformerConfig
-from etude.model.lazy_weights import build_on_meta, materialize, set_values
+from etude.model.lazy_weights import build_on_meta, materialize, set_values, store_as
 from etude.model.networks import Companion, Inheritance, Inherited, MaskedLM, NativeNetwork, Network
 from etude.objectives.base import MODEL_FILE
 from etude.objectives.pretrain.electra import GENERATOR, scaled_generator
 from etude.ops.dispatch import keep_freed_memory
+from etude.ops.storage import check_nf4_extra, empty_nf4, full_shape, is_nf4
 from etude.runs.checkpoint import Checkpoint
 from etude.runs.run_folder import RunFolder
 from etude.utils import files
@@ -66,18 +69,31 @@ def find_model(name: str) -> SavedModel:
     return HubFormatModel(files.display_path(path) if path.exists() else name)
 
 
-def load_model(name: str, device: str = "auto", headless: bool = False) -> Model:
+def load_model(name: str, device: str = "auto", headless: bool = False, quantize: str | None = None) -> Model:
     """Load a model with its weights on `device`. If `headless`, a body without a head will do."""
-    model = open_model(name, headless)
-    if materialize(model.network, find_device(device)).device.type == "cpu":
+    model = open_model(name, headless, quantize)
+    if load_weights(model.network, find_device(device)).device.type == "cpu":
         keep_freed_memory()
     return model
 
 
-def open_model(name: str, headless: bool = False) -> Model:
-    """Build a model whose weights are read later, unless it runs through the transformers backend."""
+def open_model(name: str, headless: bool = False, quantize: str | None = None) -> Model:
+    """Build a model whose weights are read later. With `quantize`, its blocks' are packed as they are."""
+    if quantize not in (None, "nf4"):
+        raise ConfigError(f"There is no quantization {quantize}. Choose from: nf4.")
+    if quantize:
+        check_nf4_extra()  # before a model takes minutes to download
     saved = find_model(name)
-    return with_tokenizer(saved, saved.network(headless))
+    model = with_tokenizer(saved, saved.network(headless))
+    if quantize and not frozen.quantize(model.network, trains=False):
+        raise ModelError(f"{saved.name} has no linear layer that {quantize} could quantize.")
+    return model
+
+
+def load_weights(network: Network, device: torch.device) -> Network:
+    """Put a network that is only to be run on a device. Matrices that were saved in 16 bits stay so."""
+    widen_in_passes(materialize(network, device, frozen.find_frozen_matrices(network, trains=False)))
+    return network
 
 
 def with_tokenizer(saved: SavedModel, network: Network) -> Model:
@@ -161,9 +177,14 @@ class _CheckpointModel(_InCheckpoint):
             if description.cloze:
                 network.cloze = build_cloze_head(description.cloze, network)
             live = _check_shapes(network, saved)
+            packed = {live[name] for name in live if is_nf4(saved[name])}
+            if not packed <= frozen.find_quantizable(network).keys():
+                raise ModelError("It has a weight in nf4 that is of no linear layer.")
             if unused := sorted(names.keys() - live.keys()):
                 raise ModelError(f"It lists {unused[0]}, which its config has no place for.")
         for name, tensor in live.items():
+            if is_nf4(saved[name]):
+                store_as(tensor, empty_nf4(full_shape(tensor), "meta"))
             set_values(tensor, saved[name].read)
         return network
 
@@ -217,7 +238,7 @@ class _CheckpointModel(_InCheckpoint):
 def _check_shapes(network: Network, saved: dict[str, LazyTensor]) -> dict[str, Any]:
     live = network.state_dict(keep_vars=True)
     for name, tensor in live.items():
-        if name not in saved or saved[name].shape != tensor.shape:
+        if name not in saved or full_shape(saved[name]) != tensor.shape:
             raise ModelError(f"It implies {name} of shape {list(tensor.shape)}, which the weights lack.")
     return live
 

@@ -36,6 +36,10 @@ Encoding = Annotated[
     Option(metavar="NAME", help="Of text files that are not UTF-8, such as cp1252 for a CSV from Excel."),
 ]
 TensorSplit = Annotated[int, Option("--tensor", help="Split the model over this many ranks, a device each.")]
+Quantize = Annotated[
+    str | None,
+    Option(metavar="nf4", help="Keep the blocks' matrices in 4 bits. It needs the quantize extra."),
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 _PLACEHOLDERS = {int: "N", float: "X", Path: "FILE"}
 

@@ -65,6 +65,7 @@ def generate_command(
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
     encoding: arguments.Encoding = None,
     tensor: arguments.TensorSplit = 1,
+    quantize: arguments.Quantize = None,
     as_json: arguments.Json = False,
 ) -> None:
     """Continue prompts with a language model, or fill their blanks with a GLM."""
@@ -84,7 +85,7 @@ def generate_command(
     )
     encoding = parse_encoding(encoding)
     prompts = [named.prompt for named in read_prompts(file, encoding)] if file else [prompt or ""]
-    with api.open_display(quiet=False), open_generator(model, sampling, tensor) as generator:
+    with api.open_display(quiet=False), open_generator(model, sampling, tensor, quantize) as generator:
         if interactive:
             _run_interactively(generator, sampling, as_json)
         else:
@@ -154,6 +155,7 @@ def predict_command(
     choice_column: arguments.ChoiceColumn = None,
     audio_column: arguments.AudioColumn = None,
     encoding: arguments.Encoding = None,
+    quantize: arguments.Quantize = None,
 ) -> None:
     """Give each row of a file its label, entities, choice or filled masks."""
     from etude.data.io.writers import to_json_line
@@ -162,7 +164,7 @@ def predict_command(
     # Not through `api.predict`, which keeps every result in order to return them.
     path, show = to_output_path(output), None if output else lambda row: print(to_json_line(row))
     with api.open_display(quiet=False):
-        predict(model, file, path, text_column, choice_column, audio_column, encoding, show)
+        predict(model, file, path, text_column, choice_column, audio_column, encoding, quantize, show)
 
 
 def embed_command(
@@ -189,6 +191,7 @@ def embed_command(
     text_column: arguments.TextColumn = None,
     audio_column: arguments.AudioColumn = None,
     encoding: arguments.Encoding = None,
+    quantize: arguments.Quantize = None,
 ) -> None:
     """Write a vector for each row of a file."""
     from etude.inference.embed import EmbedOptions
@@ -197,7 +200,9 @@ def embed_command(
     # Not through `api.embed`, which keeps every vector in order to return them.
     options = EmbedOptions(pooling, arguments.parse_layer(layer), normalize, context)
     with api.open_display(quiet=False):
-        embed_file(model, file, to_output_path(output), text_column, audio_column, options, encoding)
+        embed_file(
+            model, file, to_output_path(output), text_column, audio_column, options, encoding, quantize
+        )
 
 
 def eval_command(
@@ -222,6 +227,16 @@ def eval_command(
     encoding: arguments.Encoding = None,
     context: Annotated[
         int | None, Option(help="perplexity, masked: tokens in a window. Default: the model's, up to 2048.")
+    ] = None,
+    rope_factor: Annotated[
+        float | None,
+        Option(
+            help="perplexity, masked: stretch rotary positions by this. Default: as far as --context needs."
+        ),
+    ] = None,
+    rope_theta: Annotated[
+        float | None,
+        Option(help="perplexity, masked: a new base for rotary positions, in place of a stretch."),
     ] = None,
     stride: Annotated[
         int | None, Option(help="perplexity: tokens between windows. Default: the context.")
@@ -261,6 +276,7 @@ def eval_command(
     window: Annotated[int, Option(help="probe: the frames that it sees around each, such as 9.")] = 1,
     hidden: Annotated[int, Option(help="probe: give it a hidden layer of this size, or 0 for none.")] = 0,
     tensor: arguments.TensorSplit = 1,
+    quantize: arguments.Quantize = None,
     as_json: arguments.Json = False,
 ) -> None:
     """Score a model on held-out data."""

@@ -14,14 +14,16 @@ from etude.distributed.context import Meshes
 from etude.distributed.device import DTYPES
 from etude.distributed.layouts import fp32_layers
 from etude.distributed.model_parallel import apply_expert_parallel, apply_tensor_parallel
-from etude.model.lazy_weights import get_source
+from etude.model.lazy_weights import read_stored
+from etude.ops.storage import full_shape, is_compact
 from etude.utils.dtensor import local_shard, slices_for_placements
 
 
 class ModelSharder:
     """Gives each rank its shard of the weights, a block at a time, so that none holds the whole model.
 
-    With a `gather_dtype`, FSDP gathers the blocks' matrices in it: see `layouts.gather_dtype`.
+    The `frozen` weights keep the 16 bits of their source. With a `gather_dtype`, FSDP gathers the blocks'
+    matrices in it: see `layouts.gather_dtype`.
     """
 
     def __init__(
@@ -30,9 +32,10 @@ class ModelSharder:
         parallel: ParallelConfig,
         meshes: Meshes,
         device: torch.device,
+        frozen: Collection[Tensor],
         gather_dtype: torch.dtype | None = None,
     ) -> None:
-        self._gather_dtype = gather_dtype
+        self._frozen, self._gather_dtype = frozen, gather_dtype
         self._root, self._parallel, self._meshes, self._device = root, parallel, meshes, device
         self._tensor_dims = (
             apply_tensor_parallel(root, meshes.dense.get_group("tensor")) if parallel.tensor > 1 else {}
@@ -90,12 +93,13 @@ class ModelSharder:
         inner = mesh[tuple(axes)] if axes else None
         slices = slices_for_placements(shape, inner, placements)
         own_shape = [span.stop - span.start for span in slices]
-        own = torch.empty(own_shape, dtype=parameter.dtype, device=self._device)
+        whole = read_stored(parameter, self._device, parameter in self._frozen) if with_values else parameter
+        own = torch.empty(own_shape, dtype=whole.dtype, device=self._device)
         if with_values:
-            own.copy_(get_source(parameter)()[slices])
+            own.copy_(whole[slices])
         if inner is not None:
             own = DTensor.from_local(own, inner, placements, shape=shape, stride=parameter.stride())
-        loaded = nn.Parameter(own, parameter.requires_grad)
+        loaded = nn.Parameter(own, parameter.requires_grad and not is_compact(own))
         for module, name in self._owners.pop(parameter):
             setattr(module, name, loaded)
 
@@ -107,7 +111,7 @@ class ModelSharder:
 
         def dimension(parameter: nn.Parameter) -> Shard:
             # Experts that do not divide evenly among the shards are split on dimension 1, if that does.
-            few_experts = parameter.ndim == 3 and len(local_shard(parameter)) % shards
+            few_experts = len(full_shape(parameter)) == 3 and len(local_shard(parameter)) % shards
             return Shard(1 if few_experts and parameter.size(1) % (shards * parallel.tensor) == 0 else 0)
 
         offload = CPUOffloadPolicy(self._device.type == "cuda") if parallel.offload else OffloadPolicy()

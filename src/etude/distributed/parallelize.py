@@ -4,7 +4,7 @@ import os
 import shutil
 import sys
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from importlib.util import find_spec
@@ -22,7 +22,9 @@ from etude.distributed.device import DTYPES, compute_dtype, find_device
 from etude.distributed.layouts import gather_dtype
 from etude.distributed.model_parallel import reconcile_gradients
 from etude.errors import ConfigError
+from etude.hf.widened_weights import widen_in_passes
 from etude.model.attention import AttentionContext, VarlenMask
+from etude.model.frozen import find_frozen_matrices, match_saved_dtypes
 from etude.model.layers import SparseMLP
 from etude.model.lazy_weights import materialize, swap_values
 from etude.model.networks import Network
@@ -34,7 +36,7 @@ _COMPILERS = {"darwin": "clang++", "win32": "cl"}  # the only ones that PyTorch 
 class ParallelModel:
     """A module on its device, in the run's layout. Its tensors keep their names, so checkpoints know none.
 
-    Parameters that will come `from_checkpoint` get memory but no values.
+    Parameters that will come `from_checkpoint`, which has them in the given dtypes, get memory but no values.
     """
 
     def __init__(
@@ -42,23 +44,27 @@ class ParallelModel:
         module: nn.Module,
         config: ResolvedConfig,
         context: DistributedContext,
-        from_checkpoint: Collection[Tensor],
+        from_checkpoint: Mapping[Tensor, torch.dtype],
     ) -> None:
         self._parallel, blocks = config.parallel, repeated_blocks(module)
         self.module: Any = module
         self.gradient_divisor = 1
         meshes, device, gathered = context.meshes, context.device, None
         self._tensor_group = meshes.dense.get_group("tensor") if context.tensor_parallel_size > 1 else None
+        frozen = find_frozen_matrices(module)
+        match_saved_dtypes(frozen, from_checkpoint)
         if context.shards_weights:
             from etude.distributed.fsdp import ModelSharder
 
             gathered = gather_dtype(config.parallel.shard, compute_dtype(config.train.precision, device))
-            ModelSharder(module, config.parallel, meshes, device, gathered).shard(blocks, from_checkpoint)
+            sharder = ModelSharder(module, config.parallel, meshes, device, frozen, gathered)
+            sharder.shard(blocks, from_checkpoint)
         else:
             for parameter in module.parameters():
                 if parameter.is_meta and parameter in from_checkpoint:
-                    swap_values(parameter, torch.empty(parameter.shape, device=device))
-            materialize(module, device)
+                    swap_values(parameter, torch.empty(parameter.shape, dtype=parameter.dtype, device=device))
+            materialize(module, device, frozen)
+        widen_in_passes(module)
         for block in blocks:
             _wrap_block(block, config.train, config.data.seq_len)
             if gathered is not None:  # its weights come in 16 bits for samples too, where autocast is off
@@ -169,10 +175,15 @@ def _compile_block(block: nn.Module, seq_len: int, exact: bool) -> Callable[...,
             forward = for_one_shape
         return forward(x, context, output_positions, xl_memory)
 
-    def padded_forward(x: Tensor, *others: Any, **named: Any) -> Any:
-        return (for_one_shape if x.size(1) == seq_len else plain)(x, *others, **named)
+    def backend_forward(x: Tensor, *others: Any, **named: Any) -> Any:
+        contexts = (each for each in (*others, *named.values()) if isinstance(each, AttentionContext))
+        context = next(contexts, None)  # it has one if it takes Etude's attention
+        if context and isinstance(context.mask, VarlenMask):
+            torch._dynamo.maybe_mark_dynamic(context.mask.bounds, 0)
+        has_one_shape = x.size(1) == seq_len and (context is None or context.mask.layout is context.layout)
+        return (for_one_shape if has_one_shape else plain)(x, *others, **named)
 
-    return native_forward if isinstance(block, Block) else padded_forward
+    return native_forward if isinstance(block, Block) else backend_forward
 
 
 def _wrap_in_ddp(module: nn.Module, exchange: torch.dtype, synchronise: bool) -> DistributedDataParallel:

@@ -121,7 +121,9 @@ def _write_weights(
         write_tensors(folder / WEIGHTS_FILE, tensors | {name: LazyTensor.of(t) for name, t in extra.items()})
         return
     # `save_pretrained` undoes any renaming that it did on loading. It needs the buffers and tied names too.
-    merged = {model.get_parameter(name): tensor.read().to(tensor.dtype) for name, tensor in tensors.items()}
+    merged = {
+        model.get_parameter(name): tensor.read().to("cpu", tensor.dtype) for name, tensor in tensors.items()
+    }
     live = model.state_dict(keep_vars=True)
     state = {name: merged.get(value, value) for name, value in live.items() if ".lora." not in name}
     with transformers_errors():

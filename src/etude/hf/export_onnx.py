@@ -16,6 +16,7 @@ from etude.hf.convert import export_config
 from etude.hf.download import CONFIG_FILE
 from etude.hf.export_model import write_inherited_files
 from etude.model.backbone import ModelInput
+from etude.model.frozen import dequantize
 from etude.model.heads import TaskNetwork
 from etude.model.layout import Layout
 from etude.model.lazy_weights import materialize
@@ -69,6 +70,7 @@ def write_onnx(folder: Path, network: Network, tokenizer: Tokenizer, dtype: torc
             "ONNX is for encoders and for models with a task's head, without experts or a pattern."
         )
     # An attention bias that wants a gradient is traced with one kernel's strides, and lowered with another's.
+    dequantize(network)
     model = _PaddedModel(materialize(network)).eval().requires_grad_(False)
     names = _INPUTS[: 3 if tokenizer.uses_token_types else 2]
     traced, checked = (

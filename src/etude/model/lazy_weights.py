@@ -4,7 +4,7 @@ A deferred parameter is on the meta device, and has a source: a function that dr
 value. So a rank can take its shard of one tensor at a time, and no rank need hold the whole model.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from etude.errors import ConfigError
 from etude.model.layers import BranchOutput, OutputLayer, SparseMLP, StackedBranchOutput
 from etude.model.transformer import Block, Transformer
+from etude.ops.storage import is_compact, is_nf4, pack_nf4, widen
 from etude.utils.rng import Stream
 
 Source = Callable[[], Tensor]
@@ -43,8 +44,27 @@ def set_values(tensor: Tensor, source: Source) -> None:
         tensor.detach().copy_(source())
 
 
-def get_source(tensor: Any) -> Source:
-    """Return a function that gives the tensor's values, whether or not it is deferred."""
+def has_source(tensor: Tensor) -> bool:
+    """Return whether the tensor has values or a source of them, and is not left for a checkpoint to fill."""
+    return not tensor.is_meta or hasattr(tensor, "deferred")
+
+
+def get_source(tensor: Tensor) -> Source:
+    """Return a function that gives the tensor's values, whether or not it is deferred.
+
+    They are floats in the full shape, though they may be in 16 bits. NF4's are as it has rounded them.
+    """
+    source = _get_stored_source(tensor)
+    return partial(_read_nf4, source) if is_nf4(tensor) else source
+
+
+def _read_nf4(source: Source) -> Tensor:
+    values = source()
+    return widen(values if is_nf4(values) else pack_nf4(values, values.device))
+
+
+def _get_stored_source(tensor: Any) -> Source:
+    """Return the source as it was given. That of an NF4 weight gives it packed, or else unrounded."""
     if not tensor.is_meta:
         return tensor.detach().detach
     source, version = tensor.deferred
@@ -72,16 +92,47 @@ def edit_values(parameter: Tensor, change: Callable[[Tensor], object]) -> None:
 
 
 def swap_values(parameter: nn.Parameter, values: Tensor) -> None:
-    """Make `values` the parameter. It stays the same object, so whatever is tied to it follows."""
-    torch.utils.swap_tensors(parameter, nn.Parameter(values, parameter.requires_grad))
+    """Make `values` the parameter. It stays the same object, so whatever is tied to it follows.
+
+    In 16 bits or in NF4 it is frozen.
+    """
+    trains = parameter.requires_grad and not is_compact(values)
+    torch.utils.swap_tensors(parameter, nn.Parameter(values, trains))
 
 
-def materialize(module: ModuleT, device: torch.device | str = "cpu") -> ModuleT:
-    """Give a module all of its weights on one device, unsharded, and return it."""
+def store_as(parameter: Any, like: Tensor) -> None:
+    """Defer a parameter, with the same values, in the format of `like`, which is on the meta device."""
+    read = _get_stored_source if is_nf4(like) else get_source
+    source = read(parameter) if has_source(parameter) else None
+    swap_values(parameter, like)
+    if source:
+        defer(parameter, source)
+
+
+def read_stored(parameter: Tensor, device: torch.device | str, keeps_16_bits: bool) -> Tensor:
+    """Read a parameter's whole value, and return it in the format that it is to be held in.
+
+    That is its own, unless it `keeps_16_bits` and its source gives those. NF4 is packed on `device`.
+    """
+    values = _get_stored_source(parameter)()
+    if is_nf4(parameter):
+        return values if is_nf4(values) else pack_nf4(values, device)
+    return values if keeps_16_bits and is_compact(values) else values.to(parameter.dtype)
+
+
+def materialize(
+    module: ModuleT, device: torch.device | str = "cpu", frozen: Collection[Tensor] = ()
+) -> ModuleT:
+    """Give a module all of its weights on one device, unsharded, and return it.
+
+    The `frozen` ones stay in 16 bits if their source gives those, and so hold exactly the same values.
+    """
     for parameter in module.parameters():
         if parameter.is_meta:
-            values = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
-            swap_values(parameter, values.copy_(get_source(parameter)()))
+            values = read_stored(parameter, device, parameter in frozen)
+            swap_values(
+                parameter, torch.empty(parameter.shape, dtype=values.dtype, device=device).copy_(values)
+            )
     return module.to(device)
 
 

@@ -49,7 +49,7 @@ class FrozenModel(NamedTuple):
 
     network: Network
     tokenizer: Tokenizer
-    digest: str  # of its weights
+    digest: str  # of its weights, and of how they are quantized
     load: Callable[[], Network]  # another copy, unsharded and on this rank's device
 
 

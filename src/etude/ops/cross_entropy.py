@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from etude.ops.collectives import all_reduce
-from etude.ops.dispatch import has_triton
+from etude.ops.dispatch import eager_on_cpu, fake_pass, has_triton
 from etude.ops.storage import rows_to_widen
 
 _CPU_CHUNK_ELEMENTS = 2**23  # enough for efficient products, and about the last-level cache
@@ -99,7 +99,8 @@ def linear_cross_entropy(
     device, dtype = hidden.device.type, torch.promote_types(hidden.dtype, weight.dtype)
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else dtype
     plain = split is None and soft is None and torch.is_grad_enabled()
-    use_triton = plain and dtype.itemsize == 2 and has_triton(hidden.device)
+    plans_for_a_gpu = fake_pass.get() is not None and not eager_on_cpu(hidden)
+    use_triton = plain and dtype.itemsize == 2 and (plans_for_a_gpu or has_triton(hidden.device))
     chunk_rows = chunk_rows or _chunk_rows(hidden, split.size if split else len(weight), use_triton)
     if dtype == torch.float16:
         chunk_rows = min(chunk_rows, _MAX_FP16_ROWS)
@@ -118,7 +119,7 @@ def linear_cross_entropy(
 
 
 def _chunk_rows(hidden: Tensor, vocabulary: int, use_triton: bool) -> int:
-    if hidden.is_cpu:  # few chunks of one size, since each goes over the weight and its gradient
+    if eager_on_cpu(hidden):  # few chunks of one size, since each goes over the weight and its gradient
         most = max(_CPU_CHUNK_ELEMENTS // (vocabulary + _CACHE_LINE), 1.5 * max(_MIN_ROWS, hidden.size(1)))
         return math.ceil(len(hidden) / math.ceil(len(hidden) / most)) if len(hidden) else 1
     rows = (_KERNEL_CHUNK_ELEMENTS if use_triton else _ACCELERATOR_CHUNK_ELEMENTS) // vocabulary
@@ -253,17 +254,18 @@ class _LinearCrossEntropy(torch.autograd.Function):
         # On a CPU, rows that are a power of two apart compete for the same lines of the cache.
         spare = _CACHE_LINE if weight.is_cpu and dtype == exact and size % 1024 == 0 else 0
         buffer = weight.new_empty(min(rows, len(hidden)), matrix.padded_size + spare, dtype=dtype)
-        height = max(2, _STRIP_ELEMENTS // size) if weight.is_cpu and not scorer.split else rows
+        height = max(2, _STRIP_ELEMENTS // size) if eager_on_cpu(weight) and not scorer.split else rows
 
         for chunk in _slices(len(hidden), rows):
             states = hidden[chunk].to(dtype)
             # The logits, which the softmax then overwrites with their gradient.
             grad_logits = matrix.project(states, buffer)
             if use_triton:
-                from etude.ops.softmax_kernel import softmax_loss_
+                if not fake_pass.get():  # it works in place, so there is nothing for the planner to count
+                    from etude.ops.softmax_kernel import softmax_loss_
 
-                targets = scorer.targets[chunk, None]
-                softmax_loss_(grad_logits, padded_bias, targets, size, scorer.losses[chunk])
+                    targets = scorer.targets[chunk, None]
+                    softmax_loss_(grad_logits, padded_bias, targets, size, scorer.losses[chunk])
                 if grad_bias is not None:
                     grad_bias += grad_logits.sum(dim=0, dtype=exact)[:size]
             else:
@@ -322,7 +324,7 @@ def _kl_and_gradient(
     """Return `divergences` and their gradient. In a `group`, each rank has some of the columns."""
     own = logits / temperature
     if group is None:
-        own = torch.log_softmax(own, dim=1, out=own if own.is_cpu else None)
+        own = torch.log_softmax(own, dim=1, out=own if eager_on_cpu(own) else None)
     else:
         own -= all_reduce(group, own.amax(dim=1, keepdim=True), "MAX")
         own -= all_reduce(group, own.exp().sum(dim=1, keepdim=True)).log()
@@ -336,7 +338,7 @@ def _kl_and_gradient(
 
 def _softmax_loss(scores: Tensor, targets: Tensor, needs_gradient: bool) -> tuple[Tensor, Tensor]:
     """Return the losses' gradient (softmax minus one-hot, written over the scores), and the losses."""
-    scores = torch.log_softmax(scores, dim=1, out=scores if scores.is_cpu else None)
+    scores = torch.log_softmax(scores, dim=1, out=scores if eager_on_cpu(scores) else None)
     picked = scores.gather(1, targets)
     if needs_gradient:
         scores.exp_().scatter_(1, targets, torch.expm1(picked))

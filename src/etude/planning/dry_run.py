@@ -19,11 +19,13 @@ from etude.distributed.context import DistributedContext
 from etude.distributed.device import configure_torch, find_device
 from etude.distributed.parallelize import ParallelModel, repeated_blocks
 from etude.errors import EtudeError
+from etude.hf.widened_weights import widen_in_passes
 from etude.model.attention import AttentionContext
 from etude.model.lazy_weights import swap_values
 from etude.model.transformer import Transformer
 from etude.objectives.base import Objective
 from etude.ops.dispatch import FakePass, fake_pass
+from etude.ops.storage import full_shape, is_nf4, pack_nf4
 from etude.optim.optimizer import Optimizer
 from etude.planning.fake_tensors import FakeTensors, iter_tensors
 from etude.planning.machine import Machine
@@ -64,6 +66,7 @@ class DryRun:
                 swap_values(parameter, fakes.like(parameter))
             else:
                 parameter.data = fakes.like(parameter)
+        widen_in_passes(self.objective)
         self.weights = describe_weights(self.objective)
         self.failure: str | None = None  # the kind of error that a pass met
         self._passes: dict[tuple[int, bool, bool], PassCost] = {}
@@ -96,9 +99,7 @@ class DryRun:
         settings: Settings = {"train.micro_batch_size": self.phase.micro_batch_size(strategy, self.machine)}
         with configure_torch(device, self.phase.config.train, 1, frugal=False):
             for tensor in filter(self._fakes.is_fake, (*self.weights, *self.objective.buffers())):
-                tensor.data = torch.ones(tensor.shape, dtype=tensor.dtype)
-                if tensor.ndim > 1 and tensor.is_floating_point():
-                    tensor.data.uniform_(-0.03, 0.03)
+                tensor.data = _random_like(tensor)
             with self._build_step(device, settings, strategy.activation_checkpointing) as (step, _):
                 while True:
                     started = time.perf_counter()
@@ -130,7 +131,9 @@ class DryRun:
             except Exception as error:  # a user's own code may not bear values that are all zero
                 self.failure = type(error).__name__
                 state.optimizer.clear_gradients()
-                flops = sum((6 if each.requires_grad else 2) * each.numel() for each in self.weights)
+                flops = sum(
+                    (6 if each.requires_grad else 2) * full_shape(each).numel() for each in self.weights
+                )
                 return PassCost(tracker.timeline(), flops)
         return PassCost(tracker.timeline(), tracker.flops / max(1, tokens))
 
@@ -147,8 +150,8 @@ class DryRun:
         config = with_settings(phase.config, keys | fixed | {"train.activation_checkpointing": checkpointing})
         with silenced(), ExitStack() as stack:
             for block in repeated_blocks(objective):  # remove the wrappers that each `forward` gets
-                stack.callback(vars(block).pop, "forward", None)
-            model = ParallelModel(objective, config, context, ())
+                stack.callback(setattr, block, "forward", block.forward)
+            model = ParallelModel(objective, config, context, {})
             optimizer = (_NoUpdate if tracker else Optimizer)(objective, config.optim)
             state = TrainState(objective, optimizer, config, context)
             state.progress = replace(phase.progress, epochs_begun=sys.maxsize)
@@ -156,6 +159,14 @@ class DryRun:
             length, stopwatch = RunLength(sys.maxsize, config.train.batch_size), Stopwatch(device)
             hooks = tracker.mark_gradients if tracker else lambda: None, lambda *_: {"loss": 0.0}
             yield TrainStep(model, state, phase.feed, length, sizer, stopwatch, *hooks), state
+
+
+def _random_like(tensor: Tensor) -> Tensor:
+    if is_nf4(tensor):  # every row is the same, since quantizing them all would take longer than the steps
+        row = torch.empty(1, full_shape(tensor)[-1]).uniform_(-0.03, 0.03)
+        return pack_nf4(row, "cpu").expand(tensor.shape).contiguous()
+    values = torch.ones(tensor.shape, dtype=tensor.dtype)
+    return values.uniform_(-0.03, 0.03) if tensor.ndim > 1 and tensor.is_floating_point() else values
 
 
 class _NoUpdate(Optimizer):

@@ -17,6 +17,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from etude.hf.widened_weights import Widened
+
 _MAX_REAL_BYTES = 2**24  # a larger result is fake, even if its inputs are real
 _MIN_REGION_BYTES = 2**28
 
@@ -67,6 +69,8 @@ class FakeTensors(TorchDispatchMode):
             self._tracker = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if Widened in types:  # it comes back here with the weight that it stands for
+            return NotImplemented
         if _is_view(func):
             return func(*args, **kwargs or {})
         result = self._run(func, args, kwargs or {})

@@ -20,7 +20,7 @@ from etude.planning.phase import Strategy
 _CPU_FRAGMENTATION, _VARIED_SIZES_FRAGMENTATION, _ACCELERATOR_FRAGMENTATION = 0.25, 0.8, 0.1
 _KERNELS_BYTES = 100 * 10**6  # on a CPU: code and buffers that the first step brings in
 _COMPILER_BYTES = 100 * 10**6  # whose code PyTorch also imports to shard weights or to recompute
-_ACCELERATOR_BYTES = 2 * 10**9  # the context, the libraries' workspaces and the loss's larger chunk
+_ACCELERATOR_BYTES = 10**9  # the context and the libraries' workspaces
 _MAX_TENSOR_PARALLEL = 8  # its ranks should share a machine
 _MAX_DEVICES = 4096
 
@@ -79,8 +79,10 @@ class MemoryEstimator:
             strategy = replace(strategy, micro_batch_size=size)
         return strategy
 
-    def suggest(self, asked: Strategy, is_accepted: Callable[[int, int], bool]) -> Suggestion | None:
-        """Return the first strategy that fits, on more devices if need be.
+    def suggest(
+        self, asked: Strategy, is_accepted: Callable[[int, int], bool], more_devices: bool = True
+    ) -> Suggestion | None:
+        """Return the first strategy that fits, on `more_devices` if need be.
 
         `is_accepted` says whether the objective takes a `parallel.tensor` and a `parallel.expert`.
         """
@@ -89,7 +91,7 @@ class MemoryEstimator:
         cluster = replace(self, machine=replace(machine, shared=False))  # where each rank has a device
         more = [2**power for power in range(machine.devices.bit_length(), _MAX_DEVICES.bit_length())]
         counts = [(self, asked.processes), (self, machine.devices)]
-        counts += [(cluster, count) for count in more if machine.device != "mps"]
+        counts += [(cluster, count) for count in more if more_devices and machine.device != "mps"]
         for where, ranks in counts:
             for each in self._list_strategies(asked, ranks):
                 # What needs no traced pass is asked first.
@@ -176,12 +178,13 @@ class _Rank:
             return buckets + (root_gradients if self._shards_weights else 0)
         # The embeddings stay gathered. One block is gathered as another's gradients leave, each through a
         # copy. Only the gradients' copy, which is for the reduction, is in fp32 whatever the precision.
-        share = self._gather_dtype.itemsize / 4 if self._gather_dtype else 1
+        most = self._gather_dtype.itemsize if self._gather_dtype else 4
         in_transit = (
-            2 * share * self._gathered_bytes(own) + (share + 1) * self._gathered_bytes(own & self._trained)
+            2 * self._gathered_bytes(own, most) + (most / 4 + 1) * self._gathered_bytes(own & self._trained)
             for own in blocks
         )
         return self._gathered_bytes(root) + 2 * root_gradients + max(in_transit, default=0)
 
-    def _gathered_bytes(self, parameters: Iterable[Tensor]) -> float:
-        return sum(each.nbytes / self._divisors[self._run.weights[each].divided_by] for each in parameters)
+    def _gathered_bytes(self, parameters: Iterable[Tensor], most_per_value: int = 4) -> float:
+        sizes = ((each, each.numel() * min(each.itemsize, most_per_value)) for each in parameters)
+        return sum(size / self._divisors[self._run.weights[each].divided_by] for each, size in sizes)

@@ -90,6 +90,10 @@ class RemainingPhase:
         self._memory_file = memory_file
         self._sample_tokens = cache(lambda size: {part: self._count(part) for part in self._sample(size)})
 
+    def with_objective(self, objective: Objective[Any, Any]) -> "RemainingPhase":
+        """Return the same steps for another build of the objective."""
+        return RemainingPhase(objective, self.progress, self._memory_file, is_over=not self.steps_left)
+
     def rows_per_rank(self, strategy: Strategy) -> int:
         """Return the rows of a step on the rank that has the most."""
         return math.ceil(self.batch_size / strategy.data_parallel_size)

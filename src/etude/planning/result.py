@@ -60,6 +60,7 @@ class Plan:
     memory: Memory
     fits: bool
     suggestion: Suggestion | None
+    nf4_suggestion: Suggestion | None  # for the devices at hand, but it changes what the run learns
     disk: Disk
     time: Time
     example: Illustration | None
@@ -77,8 +78,9 @@ class Plan:
         values["folder"], values["micro_batch_size"] = str(self.folder), self.micro_batch_size
         values["branches_from"] = self.branches_from and str(self.branches_from)
         values["memory"]["total"] = self.memory.total
-        if self.suggestion:
-            values["suggestion"]["memory"]["total"] = self.suggestion.memory.total
+        for name, found in (("suggestion", self.suggestion), ("nf4_suggestion", self.nf4_suggestion)):
+            if found:
+                values[name]["memory"]["total"] = found.memory.total
         if self.example:
             pieces = [piece._asdict() for piece in self.example.pieces]
             values["example"] = {"pieces": pieces, "caption": self.example.caption}
@@ -152,16 +154,24 @@ def _describe_memory(plan: Plan) -> Iterator[str]:
     if found:
         kind = "machines like this one, under torchrun" if machine.shared else "devices"
         needs = f"It needs {found.devices:,} {kind}, and then fits" if found.devices else "It fits"
-        host = f", and {_format_bytes(found.memory.on_host)} of the host's," if found.memory.on_host else ""
-        yield f"{needs} in {_format_bytes(found.memory.total)}{host} with:"
-        yield "  " + " ".join(f"{key}={str(value).lower()}" for key, value in found.settings.items())
+        yield from _describe_suggestion(needs, found)
     elif not plan.fits:
         yield "No layout would fit. Try a smaller model or a lower data.seq_len."
+    if plan.nf4_suggestion:
+        yield from _describe_suggestion("With frozen weights in 4 bits, it fits here", plan.nf4_suggestion)
+
+
+def _describe_suggestion(opening: str, found: Suggestion) -> Iterator[str]:
+    host = f", and {_format_bytes(found.memory.on_host)} of the host's," if found.memory.on_host else ""
+    yield f"{opening} in {_format_bytes(found.memory.total)}{host} with:"
+    yield "  " + " ".join(f"{key}={str(value).lower()}" for key, value in found.settings.items())
 
 
 def _describe_disk(disk: Disk) -> Iterator[str]:
     total, free, each, model = map(_format_bytes, (disk.total, disk.free, disk.checkpoint, disk.model))
     checkpoints = f"{disk.checkpoints:,} x {each} of checkpoints at a time"
+    if disk.frozen:
+        checkpoints += f", {_format_bytes(disk.frozen)} of frozen weights that they share"
     yield f"up to {total}, with {free} free: {checkpoints}, and {model} for the model"
     yield f"the cache, which has the data already, holds {_format_bytes(disk.cache)}"
     if disk.total > disk.used + disk.free:

@@ -19,6 +19,7 @@ from etude.distributed.layouts import describe_layout
 from etude.distributed.watchdog import RecoverableError
 from etude.errors import InputError, OutOfMemoryError
 from etude.objectives.base import Objective
+from etude.ops.storage import full_shape
 from etude.optim.optimizer import parameters_by_role
 from etude.utils.files import read_json, write_json
 from etude.utils.logging import logger
@@ -159,9 +160,9 @@ def _default_tokens(
     # In fp32, or with relative positions, attention may also save all of its scores.
     if device.type == "cuda" and dtype != torch.float32 and architecture.positions != "relative":
         # Half of what the parameters leave. Free memory has no say, so a resumed run chooses the same.
-        weights = list(objective.parameters())
-        room = (memory - _BYTES_PER_PARAMETER * sum(p.numel() for p in weights)) / 2
-        features = sum(p.numel() // p.size(-1) + p.numel() // p.size(-2) for p in weights if p.ndim > 1)
+        shapes = list(map(full_shape, objective.parameters()))
+        room = (memory - _BYTES_PER_PARAMETER * sum(shape.numel() for shape in shapes)) / 2
+        features = sum(shape.numel() // size for shape in shapes if len(shape) > 1 for size in shape[-2:])
         while 2 * tokens <= min(_MAX_CUDA_TOKENS, room / (_BYTES_PER_FEATURE * max(1, features))):
             tokens *= 2  # a GPU finishes small passes sooner than the host can issue them
     return tokens

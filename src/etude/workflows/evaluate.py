@@ -20,7 +20,13 @@ from etude.workflows.multiprocess import open_parallel_model
 
 
 def evaluate(
-    name: str, task: str, data: str, options: EvalOptions, output: Path | None, tensor: int
+    name: str,
+    task: str,
+    data: str,
+    options: EvalOptions,
+    output: Path | None,
+    tensor: int,
+    quantize: str | None,
 ) -> dict[str, Any]:
     """Load a model over `tensor` ranks and return its metrics on a task. Predictions go to `output`."""
     options.check(task)
@@ -29,7 +35,7 @@ def evaluate(
     if output:
         check_output(output)
     list_files(SourceConfig(path=data or ".").path, "DATA")  # before a model takes minutes to download
-    with open_parallel_model(name, tensor, headless=EVAL_TASKS[task].headless) as shared:
+    with open_parallel_model(name, tensor, quantize, headless=EVAL_TASKS[task].headless) as shared:
         agreed = shared.broadcast_call("eval", task=task, data=data, options=asdict(options))
         result = score(shared.model, **agreed)
     if output and shared.context.is_rank_zero:

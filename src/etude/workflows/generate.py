@@ -19,9 +19,11 @@ from etude.workflows.multiprocess import SharedModel, open_parallel_model
 
 
 @contextmanager
-def open_generator(name: str, sampling: Sampling, tensor: int) -> Iterator["TextGenerator"]:
+def open_generator(
+    name: str, sampling: Sampling, tensor: int, quantize: str | None
+) -> Iterator["TextGenerator"]:
     """Load a model over `tensor` ranks, and yield a generator that samples from it."""
-    with open_parallel_model(name, tensor) as shared:
+    with open_parallel_model(name, tensor, quantize) as shared:
         yield TextGenerator(shared, sampling)
 
 

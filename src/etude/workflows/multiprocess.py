@@ -15,6 +15,7 @@ from etude.distributed.layouts import check_tensor_parallel
 from etude.distributed.parallelize import repeated_blocks
 from etude.errors import ConfigError, EtudeError, InputError, PausedEarly
 from etude.inference.model import Model
+from etude.model.frozen import find_frozen_matrices
 from etude.utils.logging import silenced
 
 WORKER = "etude.workflows.worker"
@@ -34,7 +35,9 @@ class SharedModel:
 
 
 @contextmanager
-def open_parallel_model(name: str, tensor: int, headless: bool = False) -> Iterator[SharedModel]:
+def open_parallel_model(
+    name: str, tensor: int, quantize: str | None, headless: bool = False
+) -> Iterator[SharedModel]:
     """Load a model, tensor-parallel over `tensor` ranks.
 
     Under torchrun every rank comes here. Otherwise this process starts the others.
@@ -42,10 +45,10 @@ def open_parallel_model(name: str, tensor: int, headless: bool = False) -> Itera
     if tensor < 1:
         raise ConfigError(f"tensor is {tensor}, but should be at least 1.")
     if tensor == 1:
-        model = load_model(name, headless=headless)
+        model = load_model(name, headless=headless, quantize=quantize)
         yield SharedModel(model, DistributedContext(model.network.device))
         return
-    model = open_model(name)
+    model = open_model(name, quantize=quantize)
     check_tensor_parallel(tensor, model.network.architecture)
     with ExitStack() as stack:
         context = stack.enter_context(
@@ -54,17 +57,19 @@ def open_parallel_model(name: str, tensor: int, headless: bool = False) -> Itera
         if context.world_size != tensor:
             context.agree_to_exit()
             raise ConfigError(f"--tensor {tensor}, but torchrun started {context.world_size} processes.")
-        source = context.broadcast({"name": "serve", "model": model.source})["model"]
+        source = context.broadcast({"name": "serve", "model": model.source, "quantize": quantize})["model"]
         if source != model.source:  # the run has saved again since rank 0 looked
-            model = open_model(source)
+            model = open_model(source, quantize=quantize)
         yield SharedModel(stack.enter_context(_shard_model(model, context)), context)
         if not under_torchrun():
             context.broadcast(None)
 
 
-def serve_commands(name: str, context: DistributedContext, handlers: dict[str, Any]) -> None:
+def serve_commands(
+    name: str, quantize: str | None, context: DistributedContext, handlers: dict[str, Any]
+) -> None:
     """As a worker, load this rank's shard of a model, and run rank 0's commands on it until it ends."""
-    with silenced(), _shard_model(open_model(name), context) as model:
+    with silenced(), _shard_model(open_model(name, quantize=quantize), context) as model:
         while command := receive_command(context):
             handlers[command["name"]](model, **command["arguments"])
 
@@ -76,9 +81,10 @@ def _shard_model(model: Model, context: DistributedContext) -> Iterator[Model]:
     parallel = ParallelConfig(tensor=context.world_size)
     sharing = 1 if under_torchrun() else context.world_size
     with pin_cores(context, None), configure_torch(context.device, TrainConfig(), sharing, frugal=True):
-        meshes = context.with_meshes(parallel).meshes
-        ModelSharder(model.network, parallel, meshes, context.device).shard(repeated_blocks(model.network))
-        yield replace(model, network=model.network.eval())
+        network, meshes = model.network, context.with_meshes(parallel).meshes
+        frozen = find_frozen_matrices(network, trains=False)
+        ModelSharder(network, parallel, meshes, context.device, frozen).shard(repeated_blocks(network))
+        yield replace(model, network=network.eval())
 
 
 @contextmanager

@@ -17,17 +17,22 @@ from etude.assembly.open_run import RunRequest, StartingPoint
 from etude.assembly.resolve import is_confidential
 from etude.config.recipes import Recipe, check_code_reachable
 from etude.config.schema import BACKEND_FAMILY, Config
-from etude.config.settings import build_section, with_settings
+from etude.config.settings import Settings, build_section, to_settings, with_settings
 from etude.distributed.layouts import describe_layout
 from etude.distributed.parallelize import check_device_support
 from etude.errors import ConfigError, InputError
+from etude.hf.import_model import HubFormatModel
+from etude.hf.inheritance import read_inherited
+from etude.model.frozen import find_frozen_matrices, match_saved_dtypes, quantize
+from etude.model.networks import Network
 from etude.objectives.base import Objective
 from etude.objectives.setup import FrozenModel
+from etude.ops.storage import check_nf4_extra, full_shape
 from etude.planning.disk import estimate_disk, nearest_existing
 from etude.planning.dry_run import DryRun
 from etude.planning.fake_tensors import FakeTensors
 from etude.planning.machine import Machine, MachineOptions, is_here, resident_bytes, resolve_machine
-from etude.planning.memory import MemoryEstimator
+from etude.planning.memory import MemoryEstimator, Suggestion
 from etude.planning.phase import RemainingPhase, Strategy
 from etude.planning.result import Phase, Plan
 from etude.planning.speed import estimate_time
@@ -37,6 +42,7 @@ from etude.training.state import count_parameters
 from etude.utils.logging import confidential, logger, silenced
 from etude.workflows.train import describe_data, describe_model
 
+_SUGGESTED_RANK = 16
 _IMPORTS_BYTES = resident_bytes()  # later the heap also holds what earlier plans and runs have freed
 
 
@@ -47,19 +53,43 @@ class _WeightlessInputs(RunInputs):
     fakes: FakeTensors = field(default_factory=FakeTensors)
 
     def build_objective(self, phase: int = 0, starting: bool = False) -> Objective[Any, Any]:
+        objective = self._build_without_weights(phase, starting)
+        if name := self.config.model.pretrained:
+            for network in objective.networks().values():
+                _expect_dtype(network, self._find_dtype(name, starting))
+        return objective
+
+    def _find_dtype(self, name: str, starting: bool) -> str | None:
+        """Return the dtype of a model's matrices, as far as its config tells."""
+        config = self.saved_configs[name]
+        inherited = read_inherited(config)
+        if starting and Path(name).exists() and not isinstance(self._find(name), HubFormatModel):
+            return None  # a checkpoint, whose trained weights are in fp32 whatever it inherited
+        return inherited.dtype if inherited else config.get("dtype") or config.get("torch_dtype")
+
+    def _build_without_weights(self, phase: int, starting: bool) -> Objective[Any, Any]:
         name, on_backend = self.config.model.pretrained, self.config.model.family == BACKEND_FAMILY
         if not starting or not name or (Path(name).exists() and not on_backend):  # its headers are checked
             with self.fakes if on_backend else nullcontext():  # `transformers` would draw whole weights
                 return super().build_objective(phase, starting)
         with silenced():
             self.saved_configs.setdefault(name, find_model(name).config())
-        return self.build_objective(phase)
+        return self._build_without_weights(phase, starting=False)
 
     def _open_frozen(self, key: str, headless: bool) -> FrozenModel:
         """Open it on a device that is here, since a teacher whose logits are stored has to run."""
         config = self.config
         config = config if is_here(config.train.device) else with_settings(config, {"train.device": "auto"})
-        return RunInputs._open_frozen(replace(self, config=config), key, headless)
+        frozen = RunInputs._open_frozen(replace(self, config=config), key, headless)
+        _expect_dtype(frozen.network, self._find_dtype(to_settings(config)[key], starting=True))
+        return frozen
+
+
+def _expect_dtype(network: Network, name: str | None) -> None:
+    """Give the frozen matrices the dtype that they would be read in."""
+    frozen = find_frozen_matrices(network)
+    if name in ("bfloat16", "float16"):
+        match_saved_dtypes(frozen, dict.fromkeys(frozen, getattr(torch, name)))
 
 
 def plan(recipe: Recipe, machine: Mapping[str, Any], overwrite: bool) -> Plan:
@@ -98,6 +128,8 @@ def _plan(recipe: Recipe, machine: Machine, overwrite: bool) -> Plan:
     taken = estimator.fit_micro_batch(asked) if asked.micro_batch_size == "auto" else asked
     memory, fits = estimator.estimate(taken), estimator.fits(taken)
     suggestion = None if fits else estimator.suggest(asked, partial(_is_accepted, inputs))
+    may_quantize = not (fits or config.model.quantize or start.job.start or start.parent)
+    nf4_suggestion = _suggest_nf4(inputs, estimator, asked) if may_quantize else None
     time = estimate_time(dry_runs, taken, machine, memory.total)
     summary = folder.summary() if finished else None
     return Plan(
@@ -108,7 +140,7 @@ def _plan(recipe: Recipe, machine: Machine, overwrite: bool) -> Plan:
         model=describe_model(objective),
         parameters=counts["total"],
         trained_parameters=counts["trained"],
-        frozen_parameters=sum(each.numel() for each in objective.parameters()) - counts["total"],
+        frozen_parameters=sum(full_shape(each).numel() for each in objective.parameters()) - counts["total"],
         step=summary.step if summary else start.progress.step,
         steps=summary.steps if summary else phases[-1].length.steps,
         tokens=summary.tokens if summary else start.progress.tokens + sum(each.number for each in tokens),
@@ -122,6 +154,7 @@ def _plan(recipe: Recipe, machine: Machine, overwrite: bool) -> Plan:
         memory=memory,
         fits=fits,
         suggestion=suggestion,
+        nf4_suggestion=nf4_suggestion,
         disk=estimate_disk(dry_runs, folder, time.seconds),
         time=time,
         example=example,
@@ -136,6 +169,8 @@ def _check_command(config: Config, machine: Machine) -> None:
         check_code_reachable(config)
     if machine.is_here:
         check_device_support(config.train)
+    if config.model.quantize:
+        check_nf4_extra()
     check_trackers(config.log)
 
 
@@ -167,6 +202,31 @@ def _summarize_phase(phase: RemainingPhase, strategy: Strategy, machine: Machine
         micro_batch_size=phase.micro_batch_size(strategy, machine),
         measures_micro_batch=phase.config.train.micro_batch_size == "auto",
     )
+
+
+def _suggest_nf4(inputs: _WeightlessInputs, estimator: MemoryEstimator, asked: Strategy) -> Suggestion | None:
+    """Return the keys with which the run would fit these devices in NF4, with LoRA if nothing is frozen."""
+    model, added = inputs.config.model, Settings()
+    has_teacher = bool(estimator.dry_runs[0].objective.frozen)
+    if model.pretrained and not (model.lora.rank or model.freeze is not None or has_teacher):
+        added["model.lora.rank"] = _SUGGESTED_RANK
+        config = with_settings(inputs.config, added | {"model.lora.alpha": 2.0 * _SUGGESTED_RANK})
+        inputs = replace(inputs, config=config)
+    dry_runs = []
+    for phase in (run.phase for run in estimator.dry_runs):
+        try:
+            with silenced():
+                objective = inputs.build_objective(phase.objective.setup.phase, starting=True).train()
+                # Not by the key, which would have a teacher whose logits are stored run again.
+                if not sum(quantize(part) for part in objective.modules() if isinstance(part, Network)):
+                    return None
+        except ConfigError:  # the objective takes no LoRA
+            return None
+        dry_runs.append(DryRun(phase.with_objective(objective), estimator.machine, inputs.fakes))
+    found = replace(estimator, dry_runs=dry_runs).suggest(
+        asked, partial(_is_accepted, inputs), more_devices=False
+    )
+    return found and replace(found, settings=added | {"model.quantize": "nf4"} | found.settings)
 
 
 def _is_accepted(inputs: RunInputs, tensor: int, expert: int) -> bool:

@@ -35,6 +35,7 @@ def predict(
     choice_column: Columns,
     audio_column: str | None,
     encoding: str | None,
+    quantize: str | None,
     on_result: Callable[[dict[str, Any]], None] | None = None,
 ) -> None:
     """Write each row, with its own fields and the model's answer, to `output`, and pass it to `on_result`.
@@ -45,7 +46,7 @@ def predict(
     if output:
         check_output(output)
     rows = InputRows(file, text, encoding)
-    model = load_model(name)
+    model = load_model(name, quantize=quantize)
     predictor = model.predictor(sample_rows(rows), text, ColumnChoice(choice_column, "--choice-column"))
 
     def results() -> Iterator[dict[str, Any]]:

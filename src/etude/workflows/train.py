@@ -30,6 +30,7 @@ from etude.distributed.watchdog import RecoverableError
 from etude.errors import ConfigError, InputError
 from etude.inference.model import Model
 from etude.objectives.base import Objective
+from etude.ops.storage import check_nf4_extra
 from etude.reporting.html.run_page import ReportFile
 from etude.reporting.model_card import write_run_card
 from etude.reporting.tensorboard import Pictures, TensorBoard
@@ -257,6 +258,8 @@ def _open_run(
     if asked != processes:
         raise ConfigError(f"parallel.processes={asked}, but torchrun started {processes}. Leave the key out.")
     check_device_support(config.train)
+    if config.model.quantize:
+        check_nf4_extra()
     check_trackers(config.log)
     with log_to(MessageHandler(warnings.append)), cancellable(options.signals.raise_if_received):
         request = RunRequest(recipe, options.overwrite, [THIS_PROCESS, *sorted(started_by)])
@@ -370,8 +373,8 @@ def describe_model(objective: Objective[Any, Any]) -> str:
     architecture, counts = objective.setup.architecture, count_parameters(objective)
     experts = f"{format_count(architecture.experts, 'expert')}, " if architecture.experts else ""
     share = f", of which {counts['trained']:,} train" if counts["trained"] < counts["total"] else ""
-    layers = format_count(architecture.layers, "layer")
+    layers, quantize = format_count(architecture.layers, "layer"), objective.setup.config.model.quantize
     return (
         f"{architecture.family}, {layers} of hidden size {architecture.hidden}, "
         f"{experts}{counts['total']:,} parameters{share}"
-    )
+    ) + (f"; frozen blocks in {quantize}" if quantize else "")

@@ -240,6 +240,10 @@ def _check_options(setup: Setup) -> None:
     options = setup.options
     if not can_be_sliced(setup.architecture) or setup.config.model.lora.rank:
         raise ConfigError("A supernet is a BERT, with no experts and no LoRA.")
+    if setup.config.model.quantize and setup.config.model.freeze is not None:
+        raise ConfigError(
+            "A supernet slices its weights, so model.quantize cannot pack those of model.freeze."
+        )
     if setup.config.train.compile or setup.config.parallel.tensor > 1:
         raise ConfigError(
             "A supernet has another shape at every step, so it takes neither train.compile nor "

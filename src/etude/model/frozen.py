@@ -1,0 +1,96 @@
+"""Which of a network's frozen weights stay small: in the 16 bits of their file, or quantized to NF4.
+
+Only matrices do. Norms, biases and routers are few values, and stay in fp32. A layer keeps its class and
+names, since its operations take a weight in any format (`ops/storage.py`).
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from etude.model.layers import Embedding, Linear, SparseMLP, StackedLinear
+from etude.model.lazy_weights import Source, defer, get_source, has_source, store_as
+from etude.model.lora import base_parameters, is_transposed
+from etude.model.networks import Network
+from etude.ops.storage import NF4_BLOCK, empty_nf4, full_shape, is_nf4, round_to_nf4
+from etude.utils.logging import logger
+
+
+def find_frozen_matrices(root: nn.Module, trains: bool = True) -> set[Tensor]:
+    """Return the weights that may keep their file's 16 bits. Unless `root` `trains`, all count as frozen."""
+    networks = (module for module in root.modules() if isinstance(module, Network))
+    matrices = {weight for network in networks for _, weight in _list_matrices(network)}
+    return {weight for weight in matrices if not (trains and weight.requires_grad)}
+
+
+def match_saved_dtypes(frozen: Iterable[Tensor], saved: Mapping[Tensor, torch.dtype]) -> None:
+    """Defer in 16 bits each of the `frozen` weights that is `saved` so, before its values are read."""
+    for weight in frozen:
+        if weight.is_meta and not is_nf4(weight) and saved.get(weight) in (torch.bfloat16, torch.float16):
+            store_as(weight, torch.empty(weight.shape, dtype=saved[weight], device="meta"))
+
+
+def find_quantizable(network: Network) -> dict[Tensor, nn.Module]:
+    """Return the weights of the blocks' linear layers and experts, each with its layer."""
+    in_blocks = {module for block in network.blocks for module in block.modules()}
+    matrices = ((weight, layer) for layer, weight in _list_matrices(network) if layer in in_blocks)
+    return {weight: layer for weight, layer in matrices if _is_quantizable(layer, weight)}
+
+
+def quantize(network: Network, trains: bool = True) -> int:
+    """Have the frozen linear layers and experts of the blocks packed as they load, and return how many are.
+
+    Where a row is no whole number of NF4's blocks, the layer gets the same rounding but stays in fp32. So
+    the model is the one that `transformers` makes with bitsandbytes, whatever its shape.
+    """
+    layers = find_quantizable(network)
+    chosen, unpacked = [weight for weight in layers if not (trains and weight.requires_grad)], 0
+    for weight in chosen:
+        if is_nf4(weight):
+            continue
+        transposed = weight.ndim == 2 and is_transposed(layers[weight])
+        if weight.size(-1) % NF4_BLOCK == 0 and not transposed:
+            store_as(weight, empty_nf4(weight.shape, "meta"))
+            continue
+        unpacked += 1
+        if has_source(weight):  # or a checkpoint has it rounded
+            source = get_source(weight)
+            store_as(weight, torch.empty(weight.shape, device="meta"))
+            defer(weight, partial(_read_rounded, source, transposed))
+    if unpacked:
+        logger.warning(
+            f"nf4 saves no memory on {unpacked:,} of {len(chosen):,} matrices, whose rows do not divide into "
+            f"blocks of {NF4_BLOCK}. They are rounded as it rounds, and kept in fp32."
+        )
+    return len(chosen)
+
+
+def dequantize(network: Network) -> None:
+    """Have any NF4 weights of the network widened to fp32 as they load."""
+    for weight in filter(is_nf4, network.parameters()):
+        store_as(weight, torch.empty(full_shape(weight), device="meta"))
+
+
+def _list_matrices(network: Network) -> Iterator[tuple[nn.Module, Tensor]]:
+    """Yield each of the base model's matrices that a pass can widen, with the layer that holds it."""
+    base = set(base_parameters(network).values())
+    routers = {module.router for module in network.modules() if isinstance(module, SparseMLP)}
+    for layer in (network.hf_model or network).modules():
+        widens = network.hf_model is not None or isinstance(layer, Linear | Embedding | StackedLinear)
+        for name, weight in layer.named_parameters(recurse=False) if widens and layer not in routers else ():
+            # A subclass of `Parameter` is the format of a model that was saved quantized.
+            is_plain = type(weight) is nn.Parameter and (weight.is_floating_point() or is_nf4(weight))
+            if weight in base and is_plain and weight.ndim > 1 and "bias" not in name:
+                yield layer, weight
+
+
+def _is_quantizable(layer: nn.Module, weight: Tensor) -> bool:
+    if len(full_shape(weight)) == 3:
+        return isinstance(layer, StackedLinear) or "Expert" in type(layer).__name__
+    return isinstance(layer, nn.Linear) or is_transposed(layer)
+
+
+def _read_rounded(source: Source, transposed: bool) -> Tensor:
+    return round_to_nf4(source().T).T if transposed else round_to_nf4(source())
