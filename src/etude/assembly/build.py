@@ -1,6 +1,6 @@
 """Building a run's parts from its resolved config: the data, the models that it reads, and the objective."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +10,22 @@ from etude.assembly.defaults import derive_architecture
 from etude.assembly.load_model import find_model, load_weights
 from etude.assembly.splits import keep_own_split
 from etude.config.schema import OWN_OBJECTIVE, Config, ModelConfig, ResolvedConfig
-from etude.config.settings import as_resolved, build_options, phase_config, phase_configs, to_settings
+from etude.config.settings import (
+    as_resolved,
+    build_options,
+    phase_config,
+    phase_configs,
+    to_settings,
+    validate_stored,
+)
 from etude.data.dataset import Dataset, DatasetBuilder
 from etude.distributed.device import find_device
 from etude.errors import ConfigError, DataError, ModelError
 from etude.hf.import_model import SavedModel
+from etude.hf.import_peft import AdapterModel, StartingAdapter
 from etude.hf.pretrained import Pretrained, upgrade_saved_configs
 from etude.hf.task_config import read_task_config
+from etude.model.config import LoRA
 from etude.model.frozen import quantize
 from etude.model.networks import Network
 from etude.objectives.base import Objective
@@ -25,10 +34,12 @@ from etude.objectives.setup import FrozenModel, Setup
 from etude.runs.run_folder import RunFolder
 from etude.training.evaluator import PromptSampler
 from etude.training.state import saved_tensors
+from etude.utils.files import RECORD_FILE
 from etude.utils.logging import silenced
 from etude.utils.rng import Stream
 
 _FROZEN_DIGEST = "the weights of "  # in `saved_configs`, before the key that names a frozen model
+_ADAPTER = "the adapter of model.pretrained"  # its key in `saved_configs`
 
 
 @dataclass(frozen=True)
@@ -50,10 +61,16 @@ class RunInputs:
         config, vocab_size = phase_config(self.config, phase), self.corpus.tokenizer.vocab_size
 
         def open_model(name: str) -> Pretrained:
-            saved = self._find(name) if starting or name not in self.saved_configs else None
+            saved = self._find(name) if starting or not self.saved_configs.get(name) else None
             return Pretrained(self.saved_configs[name], config.model, saved)
 
         pretrained = open_model(config.model.pretrained) if config.model.pretrained else None
+        adapter = None
+        if pretrained and _ADAPTER in self.saved_configs:
+            saved = pretrained.saved if isinstance(pretrained.saved, AdapterModel) else None
+            lora = validate_stored(LoRA, self.saved_configs[_ADAPTER], f"{RECORD_FILE}: {_ADAPTER}")
+            adapter = StartingAdapter(lora, saved)
+            pretrained = replace(pretrained, saved=saved.adapted_base if saved else pretrained.saved)
         if pretrained:
             architecture = pretrained.architecture(vocab_size)
         else:
@@ -69,7 +86,7 @@ class RunInputs:
             raise ConfigError(f"objective.name={config.objective.name}: it has yet to define {missing}.")
         options = build_options(kind.Options, config)
         models = pretrained, open_model, self._open_frozen
-        setup = Setup(config, options, self.corpus, architecture, *models, phase)
+        setup = Setup(config, options, self.corpus, architecture, *models, phase, adapter)
         # PyTorch's own layers draw their first weights from the global generator.
         with silenced(not starting), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(setup.stream.fork("init", "own").key)
@@ -92,9 +109,17 @@ class RunInputs:
         with silenced():
             saved = find_model(self.model_paths.get(name, name))
         self.model_paths[name] = str(Path(saved.name).absolute()) if Path(saved.name).exists() else name
-        if name not in self.saved_configs:  # a starting model's config depends on its weights too
-            self.saved_configs[name] = saved.starting_config()
+        if not self.saved_configs.get(name):  # a starting model's config depends on its weights too
+            self.describe(name, saved, saved.starting_config())
         return saved
+
+    def describe(self, name: str, saved: SavedModel, config: dict[str, Any]) -> None:
+        """Keep all that is needed to build the model `name` again without opening it."""
+        self.saved_configs[name] = self.saved_configs.get(name) or config
+        if name == self.config.model.pretrained and isinstance(saved, AdapterModel):
+            self.saved_configs.setdefault(_ADAPTER, asdict(saved.lora))
+            # No run may replace a model that is listed here. `null` says that this one has not been opened.
+            self.saved_configs.setdefault(saved.lora.base, None)
 
     def _open_frozen(self, key: str, headless: bool) -> FrozenModel:
         """Open the model that a config key names, such as a teacher, and check that it has not changed."""

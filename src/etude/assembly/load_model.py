@@ -1,4 +1,4 @@
-"""Loading a command's MODEL: a run folder, a checkpoint, a Hugging Face folder or a hub name.
+"""Loading a command's MODEL: a run folder, a checkpoint, a Hugging Face folder or hub name, or an adapter.
 
 `CHECKPOINT/generator` names ELECTRA's generator while it is still inside a checkpoint.
 """
@@ -23,10 +23,11 @@ from etude.distributed.device import find_device
 from etude.errors import ConfigError, ModelError, error_context
 from etude.hf.backend_loading import check_size
 from etude.hf.convert import export_config, export_tensors, network_from_config
-from etude.hf.download import GENERATION_FILE
+from etude.hf.download import GENERATION_FILE, is_adapter
 from etude.hf.export_model import write_inherited_files, write_model
 from etude.hf.families.registry import is_headless, read_kind, reads_audio, why_not_native
 from etude.hf.import_model import HubFormatModel, SavedModel, check_config
+from etude.hf.import_peft import AdapterModel
 from etude.hf.inheritance import read_inherited, with_inherited
 from etude.hf.limits import DIMENSION, FRACTION
 from etude.hf.lora_targets import apply_lora
@@ -66,7 +67,8 @@ def find_model(name: str) -> SavedModel:
         return generator
     if (path / files.MANIFEST).is_file() and (path / MODEL_FILE).is_file():
         return _CheckpointModel(files.display_path(Checkpoint(path).verify().path))
-    return HubFormatModel(files.display_path(path) if path.exists() else name)
+    name = files.display_path(path) if path.exists() else name
+    return AdapterModel(name, find_model) if is_adapter(name) else HubFormatModel(name)
 
 
 def load_model(name: str, device: str = "auto", headless: bool = False, quantize: str | None = None) -> Model:

@@ -21,6 +21,7 @@ from etude.data.text.token_store import TokenView
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError
 from etude.hf.families.registry import adapt_to_kind
+from etude.hf.import_peft import StartingAdapter
 from etude.hf.lora_targets import apply_lora
 from etude.hf.pretrained import Pretrained
 from etude.hf.task_config import read_task_config
@@ -111,6 +112,7 @@ class Setup:
     # Takes the config key that names the MODEL, and whether a body without a head will do.
     open_frozen: Callable[[str, bool], FrozenModel]
     phase: int
+    adapter: StartingAdapter | None = None  # if `model.pretrained` is one; `pretrained` is then its base
 
     @property
     def seq_len(self) -> int:
@@ -212,14 +214,17 @@ def _freeze_or_add_lora(network: Network, setup: Setup) -> None:
     config, model, saved = setup.config, setup.config.model, setup.pretrained.saved_architecture
     grown = bool(config.tokenizer.add_tokens) or network.architecture.vocab_size > saved.vocab_size
     token_ids = _find_token_ids(model.train_tokens or (), setup.corpus.tokenizer)
-    if model.lora.rank is None:
+    if model.lora.rank is None and setup.adapter is None:
         if model.freeze is not None:
             freeze(network, model.freeze, train_embeddings=grown or bool(token_ids))
         return
     if network.architecture.experts != saved.experts:
         raise ConfigError("model.lora would leave the new experts untrained. Upcycle the model first.")
+    if setup.adapter:
+        setup.adapter.add_to(network, model.lora.dropout, grown, token_ids)
+        return
     base, targets = model.pretrained, model.lora.targets
-    assert base is not None and model.lora.alpha is not None
+    assert base is not None and model.lora.rank is not None and model.lora.alpha is not None
     lora = LoRA(
         rank=model.lora.rank,
         alpha=model.lora.alpha,

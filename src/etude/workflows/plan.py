@@ -22,6 +22,7 @@ from etude.distributed.layouts import describe_layout
 from etude.distributed.parallelize import check_device_support
 from etude.errors import ConfigError, InputError
 from etude.hf.import_model import HubFormatModel
+from etude.hf.import_peft import AdapterModel
 from etude.hf.inheritance import read_inherited
 from etude.model.frozen import find_frozen_matrices, match_saved_dtypes, quantize
 from etude.model.networks import Network
@@ -63,17 +64,22 @@ class _WeightlessInputs(RunInputs):
         """Return the dtype of a model's matrices, as far as its config tells."""
         config = self.saved_configs[name]
         inherited = read_inherited(config)
-        if starting and Path(name).exists() and not isinstance(self._find(name), HubFormatModel):
+        if (
+            starting
+            and Path(name).exists()
+            and not isinstance(self._find(name), HubFormatModel | AdapterModel)
+        ):
             return None  # a checkpoint, whose trained weights are in fp32 whatever it inherited
         return inherited.dtype if inherited else config.get("dtype") or config.get("torch_dtype")
 
     def _build_without_weights(self, phase: int, starting: bool) -> Objective[Any, Any]:
         name, on_backend = self.config.model.pretrained, self.config.model.family == BACKEND_FAMILY
-        if not starting or not name or (Path(name).exists() and not on_backend):  # its headers are checked
+        with silenced():
+            saved = find_model(name) if starting and name else None
+        if not (name and saved) or (saved.is_local and not on_backend):  # its headers are checked
             with self.fakes if on_backend else nullcontext():  # `transformers` would draw whole weights
                 return super().build_objective(phase, starting)
-        with silenced():
-            self.saved_configs.setdefault(name, find_model(name).config())
+        self.describe(name, saved, saved.config())
         return self._build_without_weights(phase, starting=False)
 
     def _open_frozen(self, key: str, headless: bool) -> FrozenModel:
