@@ -38,8 +38,9 @@ from etude.planning.phase import RemainingPhase, Strategy
 from etude.planning.result import Phase, Plan
 from etude.planning.speed import estimate_time
 from etude.reporting.trackers import check_trackers
+from etude.runs.checkpoint import Checkpoint
 from etude.runs.run_folder import RunFolder
-from etude.training.state import count_parameters
+from etude.training.state import count_parameters, saved_tensors
 from etude.utils.logging import confidential, logger, silenced
 from etude.workflows.train import describe_data, describe_model
 
@@ -54,25 +55,6 @@ class _WeightlessInputs(RunInputs):
     fakes: FakeTensors = field(default_factory=FakeTensors)
 
     def build_objective(self, phase: int = 0, starting: bool = False) -> Objective[Any, Any]:
-        objective = self._build_without_weights(phase, starting)
-        if name := self.config.model.pretrained:
-            for network in objective.networks().values():
-                _expect_dtype(network, self._find_dtype(name, starting))
-        return objective
-
-    def _find_dtype(self, name: str, starting: bool) -> str | None:
-        """Return the dtype of a model's matrices, as far as its config tells."""
-        config = self.saved_configs[name]
-        inherited = read_inherited(config)
-        if (
-            starting
-            and Path(name).exists()
-            and not isinstance(self._find(name), HubFormatModel | AdapterModel)
-        ):
-            return None  # a checkpoint, whose trained weights are in fp32 whatever it inherited
-        return inherited.dtype if inherited else config.get("dtype") or config.get("torch_dtype")
-
-    def _build_without_weights(self, phase: int, starting: bool) -> Objective[Any, Any]:
         name, on_backend = self.config.model.pretrained, self.config.model.family == BACKEND_FAMILY
         with silenced():
             saved = find_model(name) if starting and name else None
@@ -80,22 +62,34 @@ class _WeightlessInputs(RunInputs):
             with self.fakes if on_backend else nullcontext():  # `transformers` would draw whole weights
                 return super().build_objective(phase, starting)
         self.describe(name, saved, saved.config())
-        return self._build_without_weights(phase, starting=False)
+        return self.build_objective(phase)
+
+    def expect_dtypes(self, objective: Objective[Any, Any], checkpoint: Checkpoint | None) -> None:
+        """Give the frozen weights the dtypes that the run would read: a checkpoint's, or its base model's."""
+        if checkpoint:
+            live, saved = saved_tensors(objective), checkpoint.tensors("weights")
+            dtypes = {live[name]: saved[name].dtype for name in live.keys() & saved.keys()}
+            match_saved_dtypes(find_frozen_matrices(objective), dtypes)
+        elif name := self.config.model.pretrained:
+            for network in objective.networks().values():
+                self._expect_dtype_of(name, network)
+
+    def _expect_dtype_of(self, name: str, network: Network) -> None:
+        """Go by the model's config. A checkpoint's trained weights are in fp32, whatever it inherited."""
+        frozen, config = find_frozen_matrices(network), self.saved_configs[name]
+        inherited = read_inherited(config)
+        dtype = inherited.dtype if inherited else config.get("dtype") or config.get("torch_dtype")
+        if frozen and dtype in ("bfloat16", "float16"):
+            if not Path(name).exists() or isinstance(self._find(name), HubFormatModel | AdapterModel):
+                match_saved_dtypes(frozen, dict.fromkeys(frozen, getattr(torch, dtype)))
 
     def _open_frozen(self, key: str, headless: bool) -> FrozenModel:
         """Open it on a device that is here, since a teacher whose logits are stored has to run."""
         config = self.config
         config = config if is_here(config.train.device) else with_settings(config, {"train.device": "auto"})
         frozen = RunInputs._open_frozen(replace(self, config=config), key, headless)
-        _expect_dtype(frozen.network, self._find_dtype(to_settings(config)[key], starting=True))
+        self._expect_dtype_of(to_settings(config)[key], frozen.network)
         return frozen
-
-
-def _expect_dtype(network: Network, name: str | None) -> None:
-    """Give the frozen matrices the dtype that they would be read in."""
-    frozen = find_frozen_matrices(network)
-    if name in ("bfloat16", "float16"):
-        match_saved_dtypes(frozen, dict.fromkeys(frozen, getattr(torch, name)))
 
 
 def plan(recipe: Recipe, machine: Mapping[str, Any], overwrite: bool) -> Plan:
@@ -128,13 +122,16 @@ def _plan(recipe: Recipe, machine: Machine, overwrite: bool) -> Plan:
         idle = f"{ranks - rows:,} of the {ranks:,} data-parallel ranks"
         logger.warning(f"train.batch_size={rows} leaves {idle} without a row")
 
+    checkpoint = start.parent.checkpoint if start.parent else start.job.start
+    for phase in phases:
+        inputs.expect_dtypes(phase.objective, checkpoint)
     dry_runs = [DryRun(phase, machine, inputs.fakes) for phase in phases]
     estimator = MemoryEstimator(dry_runs, machine, resident)
     # With auto, the run would lower its micro-batch until it fits.
     taken = estimator.fit_micro_batch(asked) if asked.micro_batch_size == "auto" else asked
     memory, fits = estimator.estimate(taken), estimator.fits(taken)
     suggestion = None if fits else estimator.suggest(asked, partial(_is_accepted, inputs))
-    may_quantize = not (fits or config.model.quantize or start.job.start or start.parent)
+    may_quantize = not (fits or config.model.quantize or checkpoint)
     nf4_suggestion = _suggest_nf4(inputs, estimator, asked) if may_quantize else None
     time = estimate_time(dry_runs, taken, machine, memory.total)
     summary = folder.summary() if finished else None
@@ -228,6 +225,7 @@ def _suggest_nf4(inputs: _WeightlessInputs, estimator: MemoryEstimator, asked: S
                     return None
         except ConfigError:  # the objective takes no LoRA
             return None
+        inputs.expect_dtypes(objective, None)
         dry_runs.append(DryRun(phase.with_objective(objective), estimator.machine, inputs.fakes))
     found = replace(estimator, dry_runs=dry_runs).suggest(
         asked, partial(_is_accepted, inputs), more_devices=False
