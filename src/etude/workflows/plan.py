@@ -79,9 +79,10 @@ class _WeightlessInputs(RunInputs):
         frozen, config = find_frozen_matrices(network), self.saved_configs[name]
         inherited = read_inherited(config)
         dtype = inherited.dtype if inherited else config.get("dtype") or config.get("torch_dtype")
-        if frozen and dtype in ("bfloat16", "float16"):
-            if not Path(name).exists() or isinstance(self._find(name), HubFormatModel | AdapterModel):
-                match_saved_dtypes(frozen, dict.fromkeys(frozen, getattr(torch, dtype)))
+        if not frozen or dtype not in ("bfloat16", "float16"):
+            return
+        if not Path(name).exists() or isinstance(self._find(name), HubFormatModel | AdapterModel):
+            match_saved_dtypes(frozen, dict.fromkeys(frozen, getattr(torch, dtype)))
 
     def _open_frozen(self, key: str, headless: bool) -> FrozenModel:
         """Open it on a device that is here, since a teacher whose logits are stored has to run."""
