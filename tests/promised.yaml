@@ -10,21 +10,21 @@ etude.Model.stream(): 0:prompt **
 etude.Plan: memory parameters steps time fits
 etude.RunResult: folder report status reason step steps best_step metrics details verdict curve model
 etude.RunResult.curve(): 0:key !key
-etude.embed(): 0:model !model 1:file !file output text_column audio_column pooling quiet ** encoding
-etude.eval(): 0:model !model 1:task !task 2:data !data output tensor quiet **
+etude.embed(): 0:model !model 1:file !file output text_column audio_column pooling quiet ** encoding quantize
+etude.eval(): 0:model !model 1:task !task 2:data !data output tensor quiet ** quantize
 etude.export(): 0:model !model 1:destination !destination format dtype shape quiet
-etude.generate(): 0:model !model 1:prompt tensor quiet **
-etude.load(): 0:model !model device quiet
+etude.generate(): 0:model !model 1:prompt tensor quiet ** quantize
+etude.load(): 0:model !model device quiet quantize
 etude.plan(): 0:recipe quiet ** overwrite
-etude.predict(): 0:model !model 1:file !file output text_column choice_column audio_column quiet encoding
+etude.predict(): 0:model !model 1:file !file output text_column choice_column audio_column quiet encoding quantize
 etude.prepare(): 0:recipe quiet **
 etude.recipes(): 0:name
 etude.report(): '* output quiet'
 etude.search(): 0:run !run task fine_tuning quiet **
 etude.train(): 0:recipe overwrite quiet **
 etude.extend: Batch Callback Causal CausalBatch CausalLM ClassBatch Classify Config Continuous Derived Feed EvalResult
-  Illustration Interrupted Layout Masked MaskedBatch MaskedLM Masker ModelInput Network Objective Output Passage Piece Run
-  Setup Shuffled Splits Stream Tensors decoded labelled_pieces token_pieces Metric
+  Illustration Interrupted Layout Masked MaskedBatch MaskedLM Masker ModelInput Network Objective Output Passage
+  Piece Run Setup Shuffled Splits Stream Tensors decoded labelled_pieces token_pieces Metric
 etude.extend.Batch(): 0:counts !counts 1:tokens !tokens
 etude.extend.Batch: counts tokens
 etude.extend.Callback: after_step after_validation after_finish state
@@ -43,8 +43,8 @@ etude.extend.Network: outputs traced
 etude.extend.Network.outputs(): 0:inputs !inputs 1:trace
 etude.extend.Network.traced(): 0:inputs !inputs 1:trace !trace
 etude.extend.Objective: Options options tokenizer defaults recipe_defaults fitted other_files splits collate forward
-  term_weights metrics details examine draws predicts independent_rows best_by declared_metrics
-  networks frozen initial_carry passes illustrate before_phase before_epoch setup
+  term_weights metrics details examine draws predicts independent_rows best_by declared_metrics networks frozen
+  initial_carry passes illustrate before_phase before_epoch setup
 etude.extend.Objective.splits(): ''
 etude.extend.Objective.collate(): 0:examples !examples 1:streams !streams
 etude.extend.Objective.forward(): 0:batch !batch 1:carried !carried
@@ -81,18 +81,18 @@ etude.testing: LAYOUTS Matrix
 etude.testing.Matrix: recipe settings layouts
 etude plan --json: folder status branches_from data model parameters trained_parameters frozen_parameters step steps
   tokens tokens_left tokens_are_exact unit phases optimizer layout machine memory fits suggestion disk time example
-  confidential dry_run_failure
+  confidential dry_run_failure nf4_suggestion
 commands: train plan prepare eval generate predict embed export search report recipes
 etude train: --overwrite
 etude plan: --devices --memory --device --tflops --json --overwrite
 etude prepare: ''
 etude eval: --limit --output --text-column --label-column --choice-column --audio-column --context --stride --wikitext
   --scoring --pattern --label-words --shots --shots-from --seed --fit-on --layer --per-frame --window --hidden --tensor
-  --json --answers-from --encoding
+  --json --answers-from --encoding --rope-factor --rope-theta --quantize
 etude generate: --prompt --input --interactive --chat --max-new-tokens --temperature --top-k --top-p --repetition-penalty
-  --stop --samples --seed --tensor --json --encoding
-etude predict: --output --text-column --choice-column --audio-column --encoding
-etude embed: --output --pooling --layer --normalize --context --text-column --audio-column --encoding
+  --stop --samples --seed --tensor --json --encoding --quantize
+etude predict: --output --text-column --choice-column --audio-column --encoding --quantize
+etude embed: --output --pooling --layer --normalize --context --text-column --audio-column --encoding --quantize
 etude export: --format --dtype --shape
 etude search: --speedup --milliseconds --method --task --candidates --generations --length --seed --json
 etude report: --output
@@ -118,7 +118,7 @@ keys: out seed phases callbacks data.train data.valid data.test data.seq_len dat
   eval.samples.top_k eval.samples.top_p eval.samples.repetition_penalty eval.samples.stop checkpoint.every checkpoint.minutes
   checkpoint.keep checkpoint.mirror parallel.processes parallel.shard parallel.offload parallel.tensor parallel.expert
   parallel.exchange parallel.timeout_minutes data.encoding data.segment_columns data.special_tokens model.train_tokens
-  optim.head_lr_ratio
+  optim.head_lr_ratio model.rope_theta model.rope_factor model.quantize
 objective causal: ''
 objective masked: objective.mask_probability objective.mask_unit objective.pairs
 objective electra: objective.mask_probability objective.generator objective.generator_width objective.generator_depth
