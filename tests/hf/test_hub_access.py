@@ -94,7 +94,7 @@ def test_the_transformers_backend_takes_no_kernels_from_the_hub(fields):
     edit_json("start/config.json", **fields)
     model = etude.load("start", quiet=True).network.model
     assert not model.use_kernels
-    assert model.config._attn_implementation == "sdpa"
+    assert model.config._attn_implementation == "etude"
 
 
 def test_an_architecture_that_fetches_its_own_kernel_gets_none(monkeypatch):

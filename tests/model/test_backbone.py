@@ -35,7 +35,7 @@ def test_both_backbones_give_the_same_output():
     torch.testing.assert_close(ours.hidden_states, theirs.hidden_states, atol=1e-4, rtol=0)
     assert ours.layout is theirs.layout is PACKED and not (ours.aux_losses or theirs.aux_losses)
     assert [len(group) for group in native.backbone.block_groups()] == [len(wrapped.blocks)]
-    assert native.capabilities.separate_head and not wrapped.capabilities.separate_head
+    assert native.capabilities.separate_head and wrapped.capabilities.separate_head
     logits = native.apply_head(ours.hidden_states).logits()
     torch.testing.assert_close(logits, wrapped.outputs(INPUTS).logits(), atol=1e-4, rtol=0)
 

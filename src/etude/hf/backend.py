@@ -1,50 +1,72 @@
 """The transformers backend: any causal or masked architecture that Etude has no native family for.
 
-It runs the `transformers` model itself, padded and with its own head. Each packed document gets a row of its
-own, which keeps documents apart in any architecture, recurrent or not.
+It runs the `transformers` model itself, with whichever of Etude's shortcuts `backend_probe.py` finds to give
+the plain result: Etude's attention, the fused loss and a cache.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
+from etude.errors import ModelError
+from etude.hf.backend_attention import install_attention
+from etude.hf.backend_head import adopt_output_layer, without_output_layer
 from etude.hf.backend_loading import (
     LoadReport,
     build_hf_model,
+    check_reads_text_alone,
+    find_text_model,
+    is_multimodal,
     load_hf_model,
     read_backend_config,
     transformers_errors,
 )
-from etude.model.backbone import Backbone, Capabilities, ModelInput, ModelOutput
+from etude.hf.backend_passes import Passes, Shortcuts
+from etude.hf.backend_probe import ATTENTION, CACHE, FUSED_LOSS, find_experts_per_token, find_shortcuts
+from etude.model.backbone import (
+    Backbone,
+    Capabilities,
+    ModelInput,
+    ModelOutput,
+    report_aux_losses,
+    wants_aux_losses,
+)
 from etude.model.cache import Cache
 from etude.model.heads import TaskNetwork
-from etude.model.layout import Layout, select
+from etude.model.layers import RouterLosses, router_losses
+from etude.model.layout import select
+from etude.model.lazy_weights import get_source, has_source, swap_values
 from etude.model.networks import HeadOutput, NativeNetwork, Network, TokenPredictor
 from etude.model.transformer import Trace
+from etude.ops.cross_entropy import TokenLoss
 from etude.tasks.choice import MULTIPLE_CHOICE
 from etude.tasks.registry import TASKS
+from etude.utils.logging import logger
 
-_LEAST_FILLED = 0.7  # the share of a group's padded rows that real tokens must fill
-
-# Takes the padded arguments of a `transformers` model, and returns some results, each [rows, width, ...].
-_PaddedPass = Callable[[dict[str, Any]], Sequence[Tensor]]
+_DEFERRED = "loading a tensor at a time"
 
 
 class HFModel(Network):
     """A `transformers` model as a network, and as that network's `Backbone`."""
 
-    capabilities = Capabilities()
-
     def __init__(self, model: Any, kind: str) -> None:
         super().__init__()
         self.model, self.kind = model, kind
         self._read_config()
+        self.shortcuts = shortcuts = self._find_shortcuts()
+        if shortcuts.attention:
+            install_attention(self.text_model)
+        self._passes = Passes(model, shortcuts)
+        self.capabilities = Capabilities(
+            kv_cache=shortcuts.kv_cache,
+            tree_layouts=shortcuts.kv_cache,  # which shows that tokens meet nowhere but in attention
+            separate_head=shortcuts.separate_head,
+            own_cache=shortcuts.own_cache,
+            router_losses=shortcuts.routers,
+        )
 
     @staticmethod
     def wrap(model: Any, kind: str) -> "HFModel":
@@ -55,7 +77,7 @@ class HFModel(Network):
 
     @staticmethod
     def from_config(config: Mapping[str, Any], kind: str) -> "HFModel":
-        """Build a model with random weights."""
+        """Build a model whose weights a checkpoint is to fill."""
         model = build_hf_model(config, kind)
         with transformers_errors():
             return HFModel.wrap(model, kind)
@@ -63,16 +85,21 @@ class HFModel(Network):
     @staticmethod
     def from_folder(folder: Path, config: Mapping[str, Any], kind: str) -> tuple["HFModel", LoadReport]:
         """Load a saved model, and report the tensors that did not match."""
-        model, report = load_hf_model(folder, config, kind)
-        return HFModel.wrap(model, kind), report
+        return HFModel.from_saved(nullcontext(folder), config, kind)
 
     @staticmethod
     def from_saved(
         opened: AbstractContextManager[Path], config: Mapping[str, Any], kind: str
     ) -> tuple["HFModel", LoadReport]:
-        """Load from a folder that may be temporary. It is kept until the weights have been read."""
-        with opened as folder:
-            return HFModel.from_folder(folder, config, kind)
+        """Load from a folder that may be temporary. It is kept until the deferred weights have been read."""
+        model, report = load_hf_model(opened, config, kind)
+        if is_multimodal(config) and not find_shortcuts(model.config.to_dict(), "causal", True).probed:
+            check_reads_text_alone(model)
+        network = HFModel.wrap(model, kind)
+        if isinstance(network, TaskNetwork):  # a run may draw it anew, for other labels
+            _read_now(list(network.output_layer.parameters()))
+        logger.info(network.describe_shortcuts())
+        return network, report
 
     @property
     def hf_model(self) -> Any:
@@ -92,13 +119,8 @@ class HFModel(Network):
 
     @property
     def text_model(self) -> nn.Module:
-        """The body without its parts for images or sound: the innermost model with the token embedding."""
-        from transformers import PreTrainedModel
-
-        if self.model.config.get_text_config() is self.model.config:
-            return self.body
-        models = [module for module in self.model.modules() if isinstance(module, PreTrainedModel)]
-        return [model for model in models if self.token_embedding in model.modules()][-1]
+        """The body without its parts for images or sound."""
+        return find_text_model(self.model)
 
     def block_groups(self) -> list[list[nn.Module]]:
         """Return the text model's first list of modules, which is taken to be its blocks."""
@@ -109,33 +131,54 @@ class HFModel(Network):
         output = self.model.get_output_embeddings()
         return [self.model.get_input_embeddings().weight, *(output.parameters() if output else ())]
 
+    def describe_shortcuts(self) -> str:
+        """Return a line on the shortcuts that it takes, and one with the reason for each of the others."""
+        found, deferred = self.shortcuts, any(parameter.is_meta for parameter in self.parameters())
+        taken = {
+            ATTENTION: found.attention,
+            FUSED_LOSS: found.logit_rule is not None,
+            CACHE: found.kv_cache or found.own_cache,
+            _DEFERRED: deferred,
+        }
+        declined = [*found.declined, *([] if deferred else [(_DEFERRED, "its loader needs the values")])]
+        names = ", ".join(name for name, is_taken in taken.items() if is_taken) or "none"
+        lines = [f"  Without {name}: {reason}" for name, reason in declined]
+        return "\n".join([f"Shortcuts on the transformers backend: {names}", *lines])
+
     def forward(self, inputs: ModelInput, cache: Cache | None = None) -> ModelOutput:
         """Return the body's last hidden states at the output positions."""
-        assert cache is None, "the transformers backend has no key-value cache"
-        [hidden] = self._run_documents(lambda arguments: [self.body(**arguments).last_hidden_state], inputs)
-        return ModelOutput(select(hidden, inputs.output_positions), inputs.layout)
+        [hidden], losses = self._run(self.body, lambda result: [result.last_hidden_state], inputs, cache)
+        return ModelOutput(select(hidden, inputs.output_positions), inputs.layout, losses)
 
     def outputs(self, inputs: ModelInput, trace: Trace | None = None) -> HeadOutput:
-        def run(arguments: dict[str, Any]) -> list[Tensor]:
-            result = self._run_with_head(arguments, output_hidden_states=trace is not None)
-            return [result.logits, *(result.hidden_states if trace else ())]
+        rule, traced = self.shortcuts.logit_rule, trace is not None
+        with ExitStack() as stack:
+            read = stack.enter_context(without_output_layer()) if rule else []
 
-        if self.kind in TASKS and not TASKS[self.kind].per_token:  # a row is one example, with one result
-            logits, *padded = run(self._pad(inputs.layout, inputs.tokens, inputs.token_types))
-            states = list(map(inputs.layout.unpad, padded))
-        else:
-            logits, *states = self._run_documents(run, inputs)
-            logits = select(logits, inputs.output_positions)
+            def pick(result: Any) -> list[Tensor]:
+                return [read.pop() if rule else result.logits, *(result.hidden_states if traced else ())]
+
+            if self._pools_rows:
+                arguments = self._passes.padded_arguments(inputs)
+                values, *padded = pick(self._run_with_head(**arguments, output_hidden_states=traced))
+                states = list(map(inputs.layout.unpad, padded))
+            else:
+                (values, *states), _ = self._run(self.model, pick, inputs, output_hidden_states=traced)
+                values = select(values, inputs.output_positions)
         if trace:
             trace.states += states
-        return HeadOutput(logits)
+        return rule.apply(self.model, values) if rule else HeadOutput(values)
+
+    def apply_head(self, hidden: Tensor) -> HeadOutput:
+        assert self.shortcuts.separate_head and self.shortcuts.logit_rule
+        return self.shortcuts.logit_rule.apply(self.model, hidden)
 
     def traced(self, inputs: ModelInput, trace: Trace) -> Trace:
-        trace.states += self._run_documents(self._hidden_states, inputs)
+        trace.states += self._hidden_states(inputs, lambda result: result.hidden_states)
         return trace
 
     def states(self, inputs: ModelInput, depth: int) -> Tensor:
-        return self._run_documents(lambda arguments: [self._hidden_states(arguments)[depth]], inputs)[0]
+        return self._hidden_states(inputs, lambda result: [result.hidden_states[depth]])[0]
 
     def padded_outputs(self, **arguments: Tensor) -> Tensor:
         """Return what an exported graph gives: the last hidden states, or for a task its logits."""
@@ -152,65 +195,80 @@ class HFModel(Network):
 
     def allow_frozen_dropout_on_mps(self) -> None:
         # On MPS, PyTorch's attention refuses dropout if no input needs a gradient, as in a frozen block.
-        if not all(parameter.requires_grad for parameter in self.parameters()):
+        if not self.shortcuts.attention and not all(
+            parameter.requires_grad for parameter in self.parameters()
+        ):
             self.model.set_attn_implementation("eager")
 
     def grow(self, vocab_size: int) -> None:
         """Add rows for new tokens to the embedding and the output layer."""
+        _read_now(self.vocabulary_tensors())
         self.model.resize_token_embeddings(vocab_size, mean_resizing=False)
         self._read_config()
 
     def _read_config(self) -> None:
         self.architecture = read_backend_config(self.model.config.to_dict())
+        adopt_output_layer(self.model)
         if output := self._output_layer():
             output.is_output = True  # for the optimizer, which treats it apart from the blocks' matrices
 
     def _output_layer(self) -> Any:
         return self.model.get_output_embeddings()
 
-    def _hidden_states(self, arguments: Mapping[str, Any]) -> tuple[Tensor, ...]:
-        return self.body(**arguments, output_hidden_states=True).hidden_states
+    @property
+    def _pools_rows(self) -> bool:
+        """Whether a row is one example with one result, which the head finds in the padded batch."""
+        return self.kind in TASKS and not TASKS[self.kind].per_token
 
-    def _run_with_head(self, arguments: Mapping[str, Any], **options: Any) -> Any:
+    def _find_shortcuts(self) -> Shortcuts:
+        if self._pools_rows:
+            return Shortcuts(declined=((ATTENTION, "its head reads padded rows"),))
+        return find_shortcuts(self.model.config.to_dict(), self.kind, self.architecture.causal)
+
+    def _hidden_states(self, inputs: ModelInput, pick: Callable[[Any], Sequence[Tensor]]) -> list[Tensor]:
+        return self._run(self.body, pick, inputs, output_hidden_states=True)[0]
+
+    def _run_with_head(self, **arguments: Any) -> Any:
         if type(self.model).__name__.endswith(MULTIPLE_CHOICE.stock_class):  # a row has one choice
             arguments = {name: v[:, None] if isinstance(v, Tensor) else v for name, v in arguments.items()}
-        return self.model(**arguments, **options)
+        return self.model(**arguments)
 
-    def _run_documents(self, run: _PaddedPass, inputs: ModelInput) -> list[Tensor]:
-        """Return each result of `run` as [tokens, ...], with no document seeing another."""
-        groups, results, types = _group_by_length(inputs.layout), [], inputs.token_types
-        idle_passes = self._most_passes(len(groups), inputs.tokens.device) - len(groups)
-        for layout, indices in groups:
-            own_types = None if types is None else select(types, indices)
-            arguments = self._pad(layout, select(inputs.tokens, indices), own_types)
-            results.append([layout.unpad(result) for result in run(arguments)])
-        joined = [_in_batch_order(groups, parts) for parts in zip(*results, strict=True)]
-        for _ in range(idle_passes):
-            # It adds nothing, but takes part in the forward and backward collectives of other ranks' pass.
-            idle = run({name: v[:1] if isinstance(v, Tensor) else v for name, v in arguments.items()})
-            joined = [real + result[:0].sum() for real, result in zip(joined, idle, strict=True)]
-        return joined
+    def _run(
+        self,
+        module: nn.Module,
+        pick: Callable[[Any], Sequence[Tensor]],
+        inputs: ModelInput,
+        cache: Cache | None = None,
+        **options: bool,
+    ) -> tuple[list[Tensor], list[RouterLosses]]:
+        """Return what `pick` takes from the module's result, as [tokens, ...], and the routers' losses."""
+        routed, routers = self.shortcuts.routers and wants_aux_losses(self), 0
 
-    def _most_passes(self, passes: int, device: torch.device) -> int:
-        """FSDP gathers a block's weights in each pass, so every rank must make as many passes as any does."""
-        if not (dist.is_initialized() and any(hasattr(block, "reshard") for block in self.blocks[:1])):
-            return passes
-        most = torch.tensor(passes, device=device)
-        dist.all_reduce(most, dist.ReduceOp.MAX)
-        return int(most)
+        def call(arguments: dict[str, Any]) -> list[Tensor]:
+            nonlocal routers
+            result = module(**arguments, **options, **({"output_router_logits": True} if routed else {}))
+            shape = arguments["input_ids"].shape
+            by_router = [each.reshape(*shape, -1) for each in result.router_logits] if routed else []
+            routers = len(by_router)
+            return [*by_router, *pick(result)]
 
-    def _pad(self, layout: Layout, tokens: Tensor, types: Tensor | None) -> dict[str, Any]:
-        """Return flat tokens as the padded arguments of a `transformers` model."""
-        config, real = self.model.config.get_text_config(), layout.pad(torch.ones_like(tokens))
-        padded = layout.pad(tokens).masked_fill(real == 0, getattr(config, "pad_token_id", 0) or 0)
-        arguments: dict[str, Any] = {"input_ids": padded, "attention_mask": real}
-        if types is not None and getattr(config, "type_vocab_size", 0) > 1:
-            arguments["token_type_ids"] = layout.pad(types)
-        return arguments | ({"use_cache": False} if getattr(config, "use_cache", False) else {})
+        sharded = any(hasattr(block, "reshard") for block in self.blocks[:1])
+        results, losses = self._passes.run(call, inputs, cache, sharded), []
+        for logits in map(Tensor.float, results[:routers]):
+            chosen = logits.topk(find_experts_per_token(self.model) or 1).indices
+            losses.append(router_losses(logits, logits.softmax(dim=1), chosen, inputs.layout))
+        report_aux_losses(self, losses)
+        return results[routers:], losses
 
 
 class _HFLanguageModel(HFModel, TokenPredictor):
-    pass
+    def loss(self, *arguments: Any, **options: Any) -> TokenLoss:
+        if self.shortcuts.looks_ahead:
+            raise ModelError(
+                f"This {self.model.config.model_type} model is not causal: it would see the tokens that it "
+                "is to predict. If its config.json has is_decoder, causal or is_causal, set that to true."
+            )
+        return super().loss(*arguments, **options)
 
 
 class _HFTaskModel(HFModel, TaskNetwork):
@@ -220,36 +278,14 @@ class _HFTaskModel(HFModel, TaskNetwork):
         return [layer for name, layer in layers if isinstance(layer, nn.Linear) and ".lora." not in name][-1]
 
     def padded_outputs(self, **arguments: Tensor) -> Tensor:
-        return self._run_with_head(arguments).logits * self.task.scale + self.task.shift
+        return self._run_with_head(**arguments).logits * self.task.scale + self.task.shift
 
     def _output_layer(self) -> Any:
         return self.output_layer
 
 
-class _Group(NamedTuple):
-    """Documents of similar lengths, which take one pass together."""
-
-    layout: Layout  # with a row for each of them
-    indices: Tensor | None  # of their tokens among the batch's; None for all of them, in order
-
-
-def _group_by_length(layout: Layout) -> list[_Group]:
-    """Group the documents, since padding all to the longest could take many times the batch's memory."""
-    if layout.bounds is None or len(layout.bounds) - 1 == layout.rows:
-        return [_Group(layout, None)]
-    bounds, device = layout.bounds.cpu().numpy().astype(np.int64), layout.positions.device
-    lengths = np.diff(bounds)
-    waiting, groups = np.argsort(-lengths, kind="stable"), []
-    while len(waiting):
-        filled = np.cumsum(lengths[waiting]) / (lengths[waiting[0]] * np.arange(1, len(waiting) + 1))
-        members, waiting = np.split(waiting, [np.count_nonzero(filled >= _LEAST_FILLED)])
-        indices = np.concatenate([np.arange(bounds[each], bounds[each + 1]) for each in members])
-        rows = Layout.of(lengths[members].tolist(), causal=layout.causal)
-        groups.append(_Group(rows.to(device), torch.from_numpy(indices).to(device)))
-    return groups
-
-
-def _in_batch_order(groups: list[_Group], results: tuple[Tensor, ...]) -> Tensor:
-    """Join each group's [its tokens, ...] into the batch's [tokens, ...]."""
-    indices = [group.indices for group in groups if group.indices is not None]
-    return torch.cat(results).index_select(0, torch.cat(indices).argsort()) if indices else results[0]
+def _read_now(parameters: Sequence[Any]) -> None:
+    """Give these parameters their values, if they are deferred and have a source."""
+    for parameter in parameters:
+        if parameter.is_meta and has_source(parameter):
+            swap_values(parameter, get_source(parameter)().to(parameter.dtype, copy=True))

@@ -5,8 +5,9 @@ No code from the hub is ever run, and the library's failures become `ModelError`
 
 import math
 import re
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from copy import deepcopy
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 from etude.config.schema import BACKEND_FAMILY
 from etude.config.settings import validate_stored
 from etude.errors import EtudeError, ModelError, first_line
+from etude.hf.backend_deferred import defer_stand_ins, make_stand_ins, parameters_on_meta
 from etude.hf.limits import FINITE, validate_option
 from etude.hf.task_config import CLASS_ENDINGS, read_task_config
 from etude.hf.tensor_files import (
@@ -28,6 +30,7 @@ from etude.hf.tensor_files import (
     without_constants,
 )
 from etude.model.config import CHOICE, CLASSIFICATION, TransformerConfig
+from etude.model.lazy_weights import get_source, set_values
 from etude.model.networks import NativeNetwork
 from etude.tasks.registry import TASKS
 from etude.utils.formatting import format_count
@@ -50,7 +53,8 @@ def language_kind(config: Mapping[str, Any]) -> str:
         return "causal"
     if config.get("is_encoder_decoder") or not (causal or masked):
         raise ModelError(f"{model_type} is not a causal or masked language model that transformers has.")
-    return "causal" if causal and (not masked or causal in classes or config.get("is_decoder")) else "masked"
+    saved_as_causal = config.get("causal") if causal == masked else causal in classes  # XLM has one class
+    return "causal" if causal and (not masked or saved_as_causal or config.get("is_decoder")) else "masked"
 
 
 def is_multimodal(config: Mapping[str, Any]) -> bool:
@@ -70,8 +74,9 @@ def read_backend_config(config: Mapping[str, Any]) -> TransformerConfig:
         vocab_size = validate_option("vocab_size", hf_config.vocab_size, "vocab_size")
         layers = validate_option("layers", hf_config.num_hidden_layers, "num_hidden_layers")
         hidden = validate_option("hidden", hf_config.hidden_size, "hidden_size")
-        heads = validate_option("heads", getattr(hf_config, "num_attention_heads", 1), "num_attention_heads")
+        heads = validate_option("heads", count_heads(hf_config, 1), "num_attention_heads")
         positions = getattr(hf_config, "max_position_embeddings", None) or 2048
+        positions = 2048 if positions == -1 else positions  # XLNet's way of saying that it has no limit
         counts_from_pad = re.search("roberta|camembert|mpnet|longformer|data2vec", hf_config.model_type)
         pad_id = (
             validate_option("positions_after", hf_config.pad_token_id, "pad_token_id")
@@ -92,6 +97,13 @@ def read_backend_config(config: Mapping[str, Any]) -> TransformerConfig:
         causal=causal,
         task=read_task_config(config),
     )
+
+
+def count_heads(hf_config: Any, default: int | None = None) -> Any:
+    """Return the config's number of attention heads. Its attribute would raise if some layers have others."""
+    fields = vars(hf_config)
+    name = "num_attention_heads"
+    return fields[name] if name in fields else getattr(hf_config, name, default)
 
 
 def with_dropout(config: Mapping[str, Any], dropout: float | None, attention: float | None) -> dict[str, Any]:
@@ -120,7 +132,18 @@ def to_hf_config(config: Mapping[str, Any]) -> Any:
         # For another implementation, such as flash attention, it fetches a kernel that is not installed.
         and (not name.endswith("_implementation") or value in ("eager", "sdpa"))
     }
-    return CONFIG_MAPPING[config["model_type"]].from_dict(deepcopy(kept))
+    return CONFIG_MAPPING[config["model_type"]].from_dict(_with_infinities(deepcopy(kept)))
+
+
+def _with_infinities(value: Any) -> Any:
+    """Decode the numbers that JSON lacks, as `transformers` writes them: Mamba 2's limit on a step is one."""
+    if isinstance(value, list):
+        return list(map(_with_infinities, value))
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {"__float__"}:
+        return float(value["__float__"])
+    return {name: _with_infinities(each) for name, each in value.items()}
 
 
 @contextmanager
@@ -150,37 +173,47 @@ class LoadReport(NamedTuple):
     unused: list[str]
 
 
+def find_text_model(model: Any) -> nn.Module:
+    """Return the body without its parts for images or sound: the innermost model with the token embedding."""
+    from transformers import PreTrainedModel
+
+    if model.config.get_text_config() is model.config:
+        body: nn.Module = model.base_model
+        return body
+    models = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+    return [each for each in models if model.get_input_embeddings() in each.modules()][-1]
+
+
 def build_hf_model(config: Mapping[str, Any], kind: str) -> Any:
-    """Build the `transformers` model with this kind of head, with random weights in fp32."""
+    """Build the `transformers` model with this kind of head, in fp32. Its parameters are yet to be filled."""
+    with parameters_on_meta():
+        model = _from_config(config, kind)
+    # A few classes derive a buffer from a parameter, and so need real ones.
+    return _from_config(config, kind) if any(each.is_meta for each in model.buffers()) else model
+
+
+def _from_config(config: Mapping[str, Any], kind: str) -> Any:
     with transformers_errors(), _without_hub_kernels():
         hf_config = to_hf_config(config)
         return _auto_class(kind, config, hf_config).from_config(hf_config, dtype=torch.float32)
 
 
-def load_hf_model(folder: Path, config: Mapping[str, Any], kind: str) -> tuple[Any, LoadReport]:
-    """Load a saved model in fp32 with this kind of head, and report the tensors that did not match."""
-    from transformers import GenerationConfig
+def load_hf_model(
+    opened: AbstractContextManager[Path], config: Mapping[str, Any], kind: str
+) -> tuple[Any, LoadReport]:
+    """Load a saved model in fp32 with this kind of head, and report the tensors that did not match.
 
+    Its weights are deferred where they can be. The folder, which may be temporary, is left once none is.
+    """
+    stack, user = ExitStack(), _FolderUser()
+    folder = stack.enter_context(opened)
+    weakref.finalize(user, stack.close)
     tensors = open_weights(folder)
     check_size(config, kind, tensors)
-    with transformers_errors(), _without_hub_kernels():
-        hf_config = to_hf_config(config)
-        model, loading = _auto_class(kind, config, hf_config).from_pretrained(
-            folder,
-            config=hf_config,
-            generation_config=GenerationConfig(),  # it loads some that it then refuses to save
-            dtype=torch.float32,
-            output_loading_info=True,
-            ignore_mismatched_sizes=kind in TASKS,
-            trust_remote_code=False,
-            use_kernels=False,
-        )
+    model, loading = _load_deferred(make_stand_ins(tensors, user), config, kind) or _load_whole(
+        folder, config, kind
+    )
     _check_depth(model, loading["unexpected_keys"])
-    for parameter in model.parameters():
-        # A view of the file is aligned otherwise, which changes rounding.
-        parameter.data = parameter.data.clone()
-    if is_multimodal(config):
-        _check_reads_text_alone(model)
     body = set(model.base_model.parameters())
     for name, saved, implied in sorted(loading["mismatched_keys"]):
         if model.get_parameter_or_buffer(name) in body:
@@ -196,6 +229,56 @@ def load_hf_model(folder: Path, config: Mapping[str, Any], kind: str) -> tuple[A
         ):
             unused.add(name)
     return model, LoadReport(sorted(new - _copy_tied_biases(model, new)), without_constants(unused))
+
+
+class _FolderUser:
+    """What the sources of a model's weights refer to, so that its end tells that none is left."""
+
+
+def _load_deferred(stand_ins: dict[str, Tensor], config: Mapping[str, Any], kind: str) -> Any:
+    """Load the model from stand-ins, or return None if its loader needs the values themselves."""
+    if config.get("quantization_config"):
+        return None
+    state = torch.get_rng_state()
+    try:
+        model, loading = _from_pretrained(None, config, kind, state_dict=stand_ins)
+    except ModelError:  # if the fault is the model's, loading it whole says so
+        torch.set_rng_state(state)
+        return None
+    defer_stand_ins(model)
+    return model, loading
+
+
+def _load_whole(folder: Path, config: Mapping[str, Any], kind: str) -> Any:
+    model, loading = _from_pretrained(folder, config, kind)
+    for parameter in model.parameters():
+        # A view of the file is aligned otherwise, which changes rounding.
+        parameter.data = parameter.data.clone()
+    return model, loading
+
+
+def _from_pretrained(folder: Path | None, config: Mapping[str, Any], kind: str, **options: Any) -> Any:
+    from transformers import GenerationConfig
+
+    shaped = _build_on_meta(config, kind)  # the automatic classes choose one only for a folder
+    with transformers_errors(), _without_hub_kernels():
+        hf_config = to_hf_config(config)
+        model, loading = type(shaped).from_pretrained(
+            folder,
+            config=hf_config if type(hf_config) is type(shaped.config) else hf_config.get_text_config(),
+            generation_config=GenerationConfig(),  # it loads some that it then refuses to save
+            dtype=torch.float32,
+            output_loading_info=True,
+            ignore_mismatched_sizes=kind in TASKS,
+            trust_remote_code=False,
+            use_kernels=False,
+            **options,
+        )
+    # Loading thaws what a class freezes, such as sinusoids, which a resumed run would find frozen again.
+    for name, parameter in shaped.named_parameters():
+        if not parameter.requires_grad:
+            model.get_parameter(name).requires_grad_(False)
+    return model, loading
 
 
 def check_size(config: Mapping[str, Any], kind: str, tensors: Mapping[str, LazyTensor]) -> None:
@@ -221,7 +304,8 @@ def find_tied_tensors(config: Mapping[str, Any], tensors: Mapping[str, LazyTenso
     embedding, output = getattr(model.get_input_embeddings(), "weight", None), model.get_output_embeddings()
     if embedding is None or output is None or output.weight is not embedding:
         return []
-    others = {name_suffix(name) for name, weight in model.named_parameters() if weight is not embedding}
+    own = (*model.named_parameters(), *model.named_buffers())
+    others = {name_suffix(name) for name, weight in own if weight is not embedding}
     return [
         tensor
         for name, tensor in tensors.items()
@@ -232,7 +316,7 @@ def find_tied_tensors(config: Mapping[str, Any], tensors: Mapping[str, LazyTenso
 def _build_on_meta(config: Mapping[str, Any], kind: str) -> Any:
     """Build the model on the meta device, where its weights take no memory."""
     with torch.device("meta"), torch.random.fork_rng([]):
-        return build_hf_model(config, kind)
+        return _from_config(config, kind)
 
 
 def _copy_tied_biases(model: Any, missing: set[str]) -> set[str]:
@@ -248,15 +332,18 @@ def _copy_tied_biases(model: Any, missing: set[str]) -> set[str]:
         if target.endswith(".bias") and target in missing and source not in missing
     }
     for target, source in copies.items():
-        model.get_parameter(target).detach().copy_(model.get_parameter(source))
+        set_values(model.get_parameter(target), get_source(model.get_parameter(source)))
     return set(copies)
 
 
-def _check_reads_text_alone(model: Any) -> None:
+def check_reads_text_alone(model: Any) -> None:
     """Refuse a captioning model, such as BLIP, which needs an image with every text."""
+    zeros = {name: torch.zeros((), dtype=p.dtype).expand(p.shape) for name, p in model.named_parameters()}
     try:
         with torch.no_grad():
-            model(input_ids=torch.zeros(1, 2, dtype=torch.long))
+            torch.func.functional_call(
+                model, zeros, kwargs={"input_ids": torch.zeros(1, 2, dtype=torch.long)}
+            )
     except Exception as error:  # each fails in its own way
         raise ModelError(f"It does not read text without an image: {first_line(error)}") from None
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from etude.data.text.masking import MASKS, InfillTokens
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import DataError
+from etude.hf.backend_cache import OwnCache
 from etude.model.backbone import ModelInput
 from etude.model.cache import AppendingCache, KeyValueCache
 from etude.model.layout import Layout
@@ -222,6 +223,8 @@ def build_decoder(network: TokenPredictor) -> Decoder:
     """Return the decoder that suits the network."""
     if network.fills_blanks:
         return _InfillingDecoder(network)
+    if network.capabilities.own_cache:
+        return _OwnCacheDecoder(network)
     if not (network.capabilities.kv_cache and network.capabilities.separate_head):
         return _UncachedDecoder(network)
     is_relative = network.architecture.positions == "relative"
@@ -239,6 +242,26 @@ class _UncachedDecoder(Decoder):
 
     def advance(self, rows: list[Continuation], unfinished: list[int]) -> Tensor:
         return self.read([rows[index] for index in unfinished])
+
+
+class _OwnCacheDecoder(Decoder):
+    """Decodes with the cache of the `transformers` model itself, whose rows are padded on the left."""
+
+    def read(self, rows: list[Continuation]) -> Tensor:
+        for row in rows:
+            row.start = max(0, len(row.tokens) - self._network.architecture.context)
+        self._cache = OwnCache(self._network.hf_model)
+        return self._cache.read([row.visible for row in rows], self._device)
+
+    def advance(self, rows: list[Continuation], unfinished: list[int]) -> Tensor:
+        """Feed each row's newest token. A row past the model's context starts again from its later half."""
+        rows, context = [rows[index] for index in unfinished], self._network.architecture.context
+        if self._cache.width < context:
+            return self._cache.advance([row.tokens[-1] for row in rows], unfinished)
+        for row in rows:
+            if len(row.visible) > context:
+                row.start = len(row.tokens) - max(1, context // 2)
+        return self._cache.read([row.visible for row in rows], self._device)
 
 
 class _CachedDecoder(Decoder):
@@ -262,9 +285,11 @@ class _CachedDecoder(Decoder):
         positions = torch.tensor([min(length, context) - 1 for length in lengths], device=self._device)
         inputs = ModelInput(Layout(len(rows), 1, positions, causal=True), tokens)
         hidden = self._network.backbone(inputs, self._cache).hidden_states
-        if full := [index for index, length in enumerate(lengths) if length > context]:
+        switch = self._network.architecture.rotary_switch  # a row just past it needs new keys too
+        if full := [index for index, length in enumerate(lengths) if length - 1 in (context, switch)]:
             for index in full:
-                rows[index].start = len(rows[index].tokens) - max(1, context // 2)
+                if lengths[index] > context:
+                    rows[index].start = len(rows[index].tokens) - max(1, context // 2)
             fresh = KeyValueCache(self._cache.capacity)
             hidden[full] = self._prefill([rows[index] for index in full], fresh)
             self._cache.replace_rows(full, fresh)

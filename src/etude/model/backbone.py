@@ -55,7 +55,7 @@ class Capabilities:
     separate_head: bool = False  # `Network.apply_head` can turn its hidden states into logits
     attention_scores: bool = False  # a `Trace` can record queries and keys whose product is the scores
     own_cache: bool = False  # the `transformers` model that it wraps can generate with its own cache
-    router_losses: bool = False  # it has experts, and each pass reports their `aux_losses`
+    router_losses: bool = False  # the `transformers` model that it wraps gives its routers' `aux_losses`
     tensor_parallel: bool = False  # its layers can be split over ranks
 
 

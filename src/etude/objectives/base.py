@@ -203,13 +203,10 @@ class Objective(AssemblyHooks, TrainingHooks, EvaluationHooks, nn.Module, ABC, G
         return self
 
     @cached_property
-    def expert_backbones(self) -> list[Transformer]:
-        """The transformers that are trained and have experts."""
+    def expert_backbones(self) -> list[nn.Module]:
+        """The backbones that are trained and have experts."""
         frozen = {module for name in self.frozen for module in self.get_submodule(name).modules()}
-        trained = (module for module in self.modules() if module not in frozen)
-        return [
-            module for module in trained if isinstance(module, Transformer) and module.architecture.experts
-        ]
+        return [module for module in self.modules() if module not in frozen and _has_routers(module)]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Output:
         """Run `forward`, and add the routers' losses, summed over the tokens and averaged over the layers.
@@ -253,3 +250,9 @@ class Calibrated(Protocol):
 
     def apply_calibration(self) -> None:
         """Copy the choice into the model's config, which is about to be saved or exported."""
+
+
+def _has_routers(module: nn.Module) -> bool:
+    if isinstance(module, Transformer):
+        return bool(module.architecture.experts)
+    return isinstance(module, Network) and module.capabilities.router_losses

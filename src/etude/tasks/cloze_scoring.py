@@ -14,6 +14,7 @@ from etude.data.io.columns import find_text_columns
 from etude.data.io.rows import Row, normalize_name
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ModelError
+from etude.model.backbone import as_embedded
 from etude.model.config import CLASSIFICATION, TaskConfig
 from etude.model.layout import Layout, Movable
 from etude.model.networks import Network, TokenPredictor
@@ -118,7 +119,7 @@ class Candidates(Movable):
         return (sums / self.lengths.clamp_min(1) ** length_penalty).masked_fill(self.lengths == 0, -torch.inf)
 
     def _insert_prompts(self, vectors: Tensor, module: Any, inputs: Any, embedded: Tensor) -> Tensor:
-        tokens = self.tokens if embedded.ndim == 2 else self.layout.pad(self.tokens)  # as in an HFModel
+        tokens = as_embedded(self.tokens)
         return torch.where(tokens[..., None] < 0, F.embedding((-1 - tokens).clamp_min(0), vectors), embedded)
 
 

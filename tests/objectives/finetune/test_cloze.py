@@ -15,6 +15,7 @@ from etude.data.io.columns import ColumnChoice
 from etude.data.io.rows import Row
 from etude.data.text.masking import Span
 from etude.hf.backend import HFModel
+from etude.model.lazy_weights import materialize
 from etude.objectives.finetune.cloze import cloze_losses
 from etude.tasks.cloze import Blank, ClozeOptions, Pattern, find_cloze_task
 from etude.tasks.cloze_scoring import Candidates
@@ -54,7 +55,7 @@ def by_reference(score):
 def both_ways(folder, kind):
     model = etude.load(folder, device="cpu", quiet=True)
     config = json.loads((folder / "config.json").read_text())
-    return model, [model.network, HFModel.from_folder(folder, config, kind)[0].eval()]
+    return model, [model.network, materialize(HFModel.from_folder(folder, config, kind)[0]).eval()]
 
 
 def test_a_masked_model_gets_a_mask_for_each_token(base):
