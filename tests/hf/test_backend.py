@@ -15,7 +15,7 @@ import etude
 from etude.hf import backend_head, backend_probe
 from etude.hf.backend import HFModel
 from etude.inference.decoding import Continuation, build_decoder
-from etude.model.backbone import ModelInput, collect_aux_losses
+from etude.model.backbone import ModelInput, as_embedded, collect_aux_losses
 from etude.model.layout import Layout
 from etude.model.lazy_weights import get_source, materialize
 from etude.ops.cross_entropy import SoftTargets, cross_entropy
@@ -192,6 +192,15 @@ def test_a_run_says_its_shortcuts_and_balances_its_experts(stories, capsys):
     unbalanced = train(settings | {"model.balance_weight": 0.0, "out": "other"}, "finetune")
     assert series(result, "train/balance_loss")[1] == series(unbalanced, "train/balance_loss")[1] > 1
     assert series(result, "train/grad_norm")[1] != series(unbalanced, "train/grad_norm")[1]
+
+
+def test_a_hook_on_the_embedding_finds_its_tokens_in_each_of_several_passes():
+    network, embedded = materialize(opened(saved(MODELS["fourier"][0]()))), []
+    network.token_embedding.register_forward_pre_hook(
+        lambda _, inputs: embedded.append(torch.equal(inputs[0], as_embedded(TOKENS)))
+    )
+    network.logits(TOKENS, packed(causal=False))
+    assert embedded == [True] * len(DOCUMENTS)
 
 
 def test_a_model_that_sees_later_tokens_is_not_trained_to_predict_them(stories):

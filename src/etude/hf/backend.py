@@ -131,16 +131,20 @@ class HFModel(Network):
         output = self.model.get_output_embeddings()
         return [self.model.get_input_embeddings().weight, *(output.parameters() if output else ())]
 
-    def describe_shortcuts(self) -> str:
-        """Return a line on the shortcuts that it takes, and one with the reason for each of the others."""
-        found, deferred = self.shortcuts, any(parameter.is_meta for parameter in self.parameters())
+    def describe_shortcuts(self, loaded: bool = True) -> str:
+        """Return a line on the shortcuts that it takes, and one with the reason for each of the others.
+
+        Only a model that was `loaded` from its files can tell how that went.
+        """
+        found, declined = self.shortcuts, list(self.shortcuts.declined)
         taken = {
             ATTENTION: found.attention,
             FUSED_LOSS: found.logit_rule is not None,
             CACHE: found.kv_cache or found.own_cache,
-            _DEFERRED: deferred,
+            _DEFERRED: loaded and any(parameter.is_meta for parameter in self.parameters()),
         }
-        declined = [*found.declined, *([] if deferred else [(_DEFERRED, "its loader needs the values")])]
+        if loaded and not taken[_DEFERRED]:
+            declined.append((_DEFERRED, "its loader needs the values"))
         names = ", ".join(name for name, is_taken in taken.items() if is_taken) or "none"
         lines = [f"  Without {name}: {reason}" for name, reason in declined]
         return "\n".join([f"Shortcuts on the transformers backend: {names}", *lines])
