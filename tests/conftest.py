@@ -8,6 +8,7 @@ import subprocess
 import sys
 from contextlib import suppress
 from functools import partial
+from importlib.util import find_spec
 
 # Two test processes share two cores. Tests of threading ask for more with train.threads.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -23,6 +24,7 @@ import torch
 from filelock import FileLock
 
 from etude.cli.main import main
+from etude.ops.storage import import_bitsandbytes
 
 import fork_server
 import support
@@ -38,6 +40,10 @@ with suppress(ImportError):  # `make gpu-check` does not need it, and its machin
     # Hypothesis would parse every imported module of ours for constants to draw. That takes seconds, and
     # makes a test's examples depend on the tests before it. It has no setting for this.
     providers.is_local_module_file = lambda path: False
+
+# `peft` would import it unguarded, and on some CPUs that fetches code from the hub.
+if find_spec("bitsandbytes"):
+    import_bitsandbytes()
 
 
 # Far above what a test takes, so that only one that hangs reaches it, even on a busy machine.
