@@ -25,7 +25,7 @@ from etude.hf.lora_targets import (
     parameters_by_short_name,
     short_name,
 )
-from etude.hf.peft_config import PeftConfig
+from etude.hf.peft_config import OWN_FILE, POSITIONS, PeftConfig, read_positions
 from etude.hf.peft_tensors import PREFIX, ROWS
 from etude.hf.task_config import read_task_config, with_task_config, write_cloze
 from etude.hf.tensor_files import LazyTensor, open_tensors, write_tensors
@@ -36,7 +36,6 @@ from etude.tasks.registry import TASKS
 from etude.utils.files import expand_user, read_json, to_json, write_files
 
 LORA_FOLDER = "adapter"  # in a run
-TASK_FILE = "etude_task.json"  # the fields of config.json that describe a head, for which `peft` has no place
 _WEIGHTS = ADAPTER_WEIGHT_FORMATS[0]
 _BASE_FIELD = "base_model_name_or_path"
 _TASK_TYPES = {kind: task.peft_task for kind, task in TASKS.items()}
@@ -88,9 +87,9 @@ def write_lora(
         config["trainable_token_indices"] = {name: list(lora.token_ids) for name in token_rows}
     write_files(folder, {ADAPTER_CONFIG: to_json(config)} | tokenizer.files())
     write_cloze(folder, network.cloze)
-    if network.architecture.task:
-        task = read_task_config(export_config(network))
-        write_files(folder, {TASK_FILE: to_json(with_task_config({}, task))})
+    merged = export_config(network)
+    own = with_task_config({POSITIONS: read_positions(merged)}, read_task_config(merged))
+    write_files(folder, {OWN_FILE: to_json(own)})
 
 
 def _modules_to_save(network: Network, trained: Mapping[str, LazyTensor]) -> list[str]:

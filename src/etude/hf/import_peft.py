@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from etude.config.settings import validate_stored
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ModelError, error_context
-from etude.hf.convert import export_tensors, network_from_config
+from etude.hf.convert import export_config, export_tensors, network_from_config
 from etude.hf.download import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHT_FORMATS,
@@ -23,11 +24,10 @@ from etude.hf.download import (
     find_file,
 )
 from etude.hf.export_model import write_model
-from etude.hf.export_peft import TASK_FILE
-from etude.hf.import_model import HubFormatModel, SavedModel
+from etude.hf.import_model import HubFormatModel, SavedModel, check_config
 from etude.hf.lora_targets import apply_lora, find_targets, parameters_by_short_name, short_name
 from etude.hf.peft_base import AdaptedBase
-from etude.hf.peft_config import PeftConfig
+from etude.hf.peft_config import OWN_FILE, POSITIONS, PeftConfig, read_positions, with_positions
 from etude.hf.peft_tensors import AdapterTensors
 from etude.hf.task_config import CLASS_ENDINGS, read_task_config, with_task_config
 from etude.hf.tensor_files import LazyTensor, open_tensors
@@ -37,6 +37,7 @@ from etude.model.lazy_weights import Source, set_values
 from etude.model.networks import Companion, Network
 from etude.tasks.registry import TASKS
 from etude.utils.files import expand_user, is_run_folder, read_json, value_digest
+from etude.utils.logging import logger
 from etude.utils.rng import Stream
 
 
@@ -93,7 +94,12 @@ class AdapterModel(SavedModel):
         base, tensors = self._open_base(), open_tensors(self._weights_file)
         with error_context(self.name):
             config = self._with_head(base.config(), tensors)
-            outline = _outline(config)
+            outline, positions = _outline(config), self._stored_positions()
+            if positions and positions != read_positions(export_config(outline)):
+                logger.info(f"Taking the rotary positions that {self.name} was trained with")
+                config = with_positions(config, positions)
+                check_config(config, OWN_FILE)
+                outline = _outline(config)
             return AdaptedBase(self.name, base, config, AdapterTensors(self._peft, tensors, outline), outline)
 
     @cached_property
@@ -175,10 +181,15 @@ class AdapterModel(SavedModel):
         fitting = (t for t in (told, own) if t and t.kind == kind and count in (None, len(t.outputs)))
         return with_task_config(config, next(fitting, None) or _unnamed_task(kind, count or 2))
 
+    def _stored_positions(self) -> dict[str, Any]:
+        path = find_file(self.name, OWN_FILE)
+        stored = read_json(path, ModelError).get(POSITIONS, {}) if path else {}
+        return read_positions(validate_stored(dict[str, Any], stored, f"{OWN_FILE}: {POSITIONS}"))
+
     def _stored_task(self) -> TaskConfig | None:
         """`peft` stores no labels. They are in a file of Etude's, in a config, or in a run's merged model."""
         run = Path(self.name).absolute().parent
-        path = find_file(self.name, TASK_FILE) or find_file(self.name, CONFIG_FILE)
+        path = find_file(self.name, OWN_FILE) or find_file(self.name, CONFIG_FILE)
         if path is None and is_run_folder(run):
             path = find_file(str(run), f"model/{CONFIG_FILE}")
         return read_task_config(read_json(path, ModelError)) if path else None

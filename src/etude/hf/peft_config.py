@@ -1,4 +1,4 @@
-"""An adapter's `adapter_config.json`: checking it, and what its fields say of a module by `peft`'s rules."""
+"""An adapter's settings: `adapter_config.json`, read by `peft`'s rules, and those that Etude adds."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -14,6 +14,9 @@ from etude.errors import ModelError
 from etude.hf.limits import MAX_DIMENSION
 from etude.utils.files import display_path, read_json
 
+# Etude's file, with the fields of config.json that a run may change and `peft` has no place for: those of a
+# task, and a section with those of the rotary positions.
+OWN_FILE, POSITIONS = "etude_adapter.json", "positions"
 _Rank = Annotated[int, Field(ge=1, le=MAX_DIMENSION)]
 _Alpha = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _Ids = list[Annotated[int, Field(ge=0)]]
@@ -26,6 +29,7 @@ _IMMATERIAL = (
 )
 # Other ways to initialise, such as PiSSA and LoftQ, change the base model's weights too.
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
+_OLDER_ROTARY_FIELDS = ("rope_theta", "rope_scaling", "rope_local_base_freq")
 _ALLOWED: dict[str, tuple[Any, ...]] = {
     "peft_type": ("LORA",),
     "init_lora_weights": (None, *_PLAIN_INITS),
@@ -112,6 +116,20 @@ class PeftConfig:
         places = pairwise(parts)
         indices = [int(part) for owner, part in places if part.isdecimal() and (not lists or owner in lists)]
         return bool(indices) and indices[0] in ([chosen] if isinstance(chosen, int) else chosen)
+
+
+def read_positions(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the fields of a model's config that a longer context changes, if its positions are rotary."""
+    text = config.get("text_config") or config
+    names = ("max_position_embeddings", "rope_parameters") if text.get("rope_parameters") else ()
+    return {name: text[name] for name in names if name in text}
+
+
+def with_positions(config: Mapping[str, Any], positions: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a model's config with those fields, and without the older ones that they stand for."""
+    text = config.get("text_config") or config
+    text = {name: value for name, value in text.items() if name not in _OLDER_ROTARY_FIELDS} | dict(positions)
+    return {**config, "text_config": text} if config.get("text_config") else text
 
 
 def _matches(names: str | Iterable[str] | None, name: str) -> bool:

@@ -40,7 +40,7 @@ _CHECKPOINT_FILES = (
 )
 _MODEL_FILES = (
     rf"{_TOKENIZER_FILES}|(config|generation_config|adapter_config|etude_cloze|model\.safetensors\.index)\.json"
-    r"|etude_task\.json"
+    r"|etude_adapter\.json"
     r"|(model(-\d+-of-\d+)?|adapter_model|etude_prompts)\.safetensors"
     # What a base model hands down: a multimodal one's processors, and sentence-transformers' modules.
     r"|((video_)?preprocessor_config|processor_config|chat_template)\.json"
