@@ -21,6 +21,7 @@ from etude.config.settings import Settings, build_section, to_settings, with_set
 from etude.distributed.layouts import describe_layout
 from etude.distributed.parallelize import check_device_support
 from etude.errors import ConfigError, InputError
+from etude.hf.backend import HFModel
 from etude.hf.import_model import HubFormatModel
 from etude.hf.import_peft import AdapterModel
 from etude.hf.inheritance import read_inherited
@@ -115,6 +116,8 @@ def _plan(recipe: Recipe, machine: Machine, overwrite: bool) -> Plan:
     resident = _IMPORTS_BYTES + max(0, resident_bytes() - before)
 
     config, objective = inputs.config, phases[0].objective
+    if isinstance(network := objective.networks()["model"], HFModel):
+        logger.info(network.describe_shortcuts(loaded=False))
     counts, asked = count_parameters(objective), Strategy.from_config(config, machine.processes)
     example = None if config.data.confidential else phases[0].illustrate_next_example()
     tokens = [phase.tokens for phase in phases]
