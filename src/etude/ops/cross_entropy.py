@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from etude.ops.collectives import all_reduce
 from etude.ops.dispatch import eager_on_cpu, fake_pass, has_triton
-from etude.ops.storage import rows_to_widen
+from etude.ops.layers import add_product
+from etude.ops.storage import is_compact, rows_to_widen
 
 _CPU_CHUNK_ELEMENTS = 2**23  # enough for efficient products, and about the last-level cache
 _STRIP_ELEMENTS = 2**20  # stay in the cache over the passes of the softmax
@@ -23,6 +24,7 @@ _ACCELERATOR_CHUNK_ELEMENTS = 2**27
 _KERNEL_CHUNK_ELEMENTS = 2**29  # no copy in fp32 is made, so this takes no more memory
 _ALIGNMENT = 64  # tensor cores are several times slower on a vocabulary of odd size
 _MIN_ROWS = 512  # below this, reading the weight for each chunk costs more than the product
+_MIN_ROWS_IF_FROZEN = 256  # in 16 bits, a weight is half as much to read, and has no gradient
 _MAX_FP16_ROWS = 1024  # the weight's gradient sums over them, and no loss scale guards that sum
 _SAMPLING_CHUNK_ELEMENTS = 2**23
 _ID_BLOCK = 128  # sampling finds a block of ids first, which spares two slow scans of the whole vocabulary
@@ -101,7 +103,7 @@ def linear_cross_entropy(
     plain = split is None and soft is None and torch.is_grad_enabled()
     plans_for_a_gpu = fake_pass.get() is not None and not eager_on_cpu(hidden)
     use_triton = plain and dtype.itemsize == 2 and (plans_for_a_gpu or has_triton(hidden.device))
-    chunk_rows = chunk_rows or _chunk_rows(hidden, split.size if split else len(weight), use_triton)
+    chunk_rows = chunk_rows or _chunk_rows(hidden, weight, split.size if split else len(weight), use_triton)
     if dtype == torch.float16:
         chunk_rows = min(chunk_rows, _MAX_FP16_ROWS)
     rows = rows.within(split.ids) if rows and split else rows
@@ -118,9 +120,10 @@ def linear_cross_entropy(
     return TokenLoss(total, scorer.losses, scorer.best, scorer.divergences)
 
 
-def _chunk_rows(hidden: Tensor, vocabulary: int, use_triton: bool) -> int:
+def _chunk_rows(hidden: Tensor, weight: Tensor, vocabulary: int, use_triton: bool) -> int:
     if eager_on_cpu(hidden):  # few chunks of one size, since each goes over the weight and its gradient
-        most = max(_CPU_CHUNK_ELEMENTS // (vocabulary + _CACHE_LINE), 1.5 * max(_MIN_ROWS, hidden.size(1)))
+        enough = _MIN_ROWS_IF_FROZEN if is_compact(weight) else 1.5 * max(_MIN_ROWS, hidden.size(1))
+        most = max(_CPU_CHUNK_ELEMENTS // (vocabulary + _CACHE_LINE), enough)
         return math.ceil(len(hidden) / math.ceil(len(hidden) / most)) if len(hidden) else 1
     rows = (_KERNEL_CHUNK_ELEMENTS if use_triton else _ACCELERATOR_CHUNK_ELEMENTS) // vocabulary
     if hidden.is_cuda:
@@ -211,10 +214,12 @@ class _OutputMatrix:
             torch.mm(states, part.T, out=out[: len(states), ids])
         return out[: len(states), : self.padded_size]
 
-    def project_back(self, grad_logits: Tensor, out: Tensor) -> None:
-        """Write the gradient of the states to `out`."""
+    def project_back(self, grad_logits: Tensor) -> Any:
+        """Return the gradient of the states."""
+        total = None
         for ids, part in self._read():
-            (out.add_ if ids.start else out.copy_)(grad_logits[:, ids] @ part)
+            total = add_product(total, grad_logits[:, ids], part)
+        return total
 
     def _read(self) -> Iterator[tuple[slice, Tensor]]:
         return ((ids, self._convert(ids) if self._whole is None else self._whole) for ids in self._parts)
@@ -278,7 +283,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
                         grad_bias += unrounded.sum(dim=0)
                     del unrounded, own_teacher  # on an accelerator, each is as large as the whole chunk
             if grad_hidden is not None:
-                matrix.project_back(grad_logits, grad_hidden[chunk])
+                grad_hidden[chunk] = matrix.project_back(grad_logits)
             if grad_update is not None and matrix.rows:
                 own = grad_logits[:, list(matrix.rows.ids)].T @ states
                 (grad_update.add_ if chunk.start else grad_update.copy_)(own)

@@ -218,12 +218,21 @@ class _WideningLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, Tensor | None]:
         (weight,), grad_x = ctx.saved_tensors, None
+        flat = grad.reshape(-1, len(weight))
         if ctx.needs_input_grad[0]:
             rows = rows_to_widen(weight)
-            for grads, part in zip(grad.split(rows, dim=-1), weight.split(rows), strict=True):
-                own = grads @ widen(part, grad.dtype)
-                grad_x = own if grad_x is None else grad_x.float().add_(own)
-        return grad_x, None, grad.reshape(-1, len(weight)).sum(dim=0) if ctx.needs_input_grad[2] else None
+            for grads, part in zip(flat.split(rows, dim=1), weight.split(rows), strict=True):
+                grad_x = add_product(grad_x, grads, widen(part, grad.dtype))
+            assert grad_x is not None
+            grad_x = grad_x.view(*grad.shape[:-1], grad_x.size(1))
+        return grad_x, None, flat.sum(dim=0) if ctx.needs_input_grad[2] else None
+
+
+def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """Add a matrix product to the `total` so far, in place if it can. Products in 16 bits add up in fp32."""
+    if total is None:
+        return left @ right
+    return total.addmm_(left, right) if left.itemsize > 2 else total.float().add_(left @ right)
 
 
 def widen_rows(rows: Tensor) -> Tensor:

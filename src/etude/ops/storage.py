@@ -22,7 +22,8 @@ from etude.ops.dispatch import eager_on_cpu, fake_pass
 NF4_BLOCK = 64
 _LEVEL_BYTES, _BLOCK_BYTES = NF4_BLOCK // 2, NF4_BLOCK // 2 + 4
 _PACKED_AT_ONCE = 2**14  # blocks: quantizing takes several times their values' memory
-_WIDENED_ON_A_CPU, _WIDENED_ON_AN_ACCELERATOR = 2**25, 2**27  # values at once
+# Values at once. Larger buffers would each leave a hole in a CPU's heap, which together outweigh the weights.
+_WIDENED_ON_A_CPU, _WIDENED_ON_AN_ACCELERATOR = 2**21, 2**27
 _ROW_ALIGNMENT = 64
 
 
@@ -81,7 +82,7 @@ def widen(weight: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
 
 
 def rows_to_widen(weight: Tensor) -> int:
-    """Return how many of a matrix's rows to widen at once. Only one as large as a vocabulary's is divided."""
+    """Return how many of a matrix's rows to widen at once."""
     most = _WIDENED_ON_A_CPU if eager_on_cpu(weight) else _WIDENED_ON_AN_ACCELERATOR
     return max(1, most // full_shape(weight)[1] // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
 
