@@ -1,6 +1,7 @@
 """Frozen weights in 16 bits against the same run in fp32, and in NF4 against transformers and peft."""
 
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ from peft import PeftModel
 
 import etude
 from etude.errors import ConfigError, InputError
+from etude.model.backbone import ModelInput
 from etude.model.layout import Layout
 from etude.ops.storage import import_bitsandbytes, is_nf4
 
@@ -75,8 +77,8 @@ def assert_close(ours, theirs):
     ("name", "settings"),
     [
         ("llama", LORA | {"model.train_tokens": "<mask>"}),
-        ("mamba", {"model.freeze": 1, "train.activation_checkpointing": True}),
         *slow(
+            ("mamba", {"model.freeze": 1, "train.activation_checkpointing": True}),
             ("llama", LORA | {"train.precision": "bf16"}),
             ("llama", LORA | {"train.precision": "fp16", "train.loss_scale": 128}),
             ("llama", LORA | BACKEND | {"train.precision": "bf16", "model.train_tokens": "<mask>"}),
@@ -99,11 +101,11 @@ def test_16_bits_train_as_fp32_does(stories, name, settings):
     assert series(narrow, "valid/loss") == pytest.approx(series(wide, "valid/loss"), rel=1e-6)
     kept, widened = load_tensors(narrow, "weights"), load_tensors(wide, "weights")
     torch.testing.assert_close(kept, widened, check_dtype=False)
-    trained = {name.removesuffix(".exp_avg") for name in load_tensors(narrow, "optimizer")}
+    trained = load_tensors(narrow, "optimizer")
     assert {each.dtype for each in widened.values()} == {torch.float32}
-    for name, values in kept.items():
-        is_frozen_matrix = values.ndim > 1 and not any(name in each for each in trained)
-        assert (values.dtype == torch.bfloat16) == is_frozen_matrix or "router" in name, name
+    for key, values in kept.items():
+        is_frozen_matrix = values.ndim > 1 and not any(key in each for each in trained)
+        assert (values.dtype == torch.bfloat16) == (is_frozen_matrix and "router" not in key), key
 
 
 def test_a_weight_that_its_file_has_in_fp32_is_not_rounded(stories):
@@ -139,6 +141,9 @@ def test_qlora_exports_the_model_that_it_trained(stories, name, settings):
     run = tune(stories, LORA | NF4 | settings | {"train.steps": 4})
     trained = logits_of(find_checkpoint(run))
     assert_close(their_logits(PeftModel.from_pretrained(in_bitsandbytes(), "run/adapter")), trained)
+
+    assert_close(logits_of("run/adapter", quantize="nf4"), trained)
+    assert "quantization_config=nf4" in Path("run/adapter/README.md").read_text()
 
     etude.export("run", "exact", dtype="fp32", quiet=True)
     assert_close(their_logits(hf.AutoModelForCausalLM.from_pretrained("exact")), trained)
@@ -191,11 +196,12 @@ def test_a_loaded_model_stays_small_and_computes_in_fp32(name):
         assert_close(logits_of("start", quantize="nf4"), their_logits(in_bitsandbytes()))
 
 
+@pytest.mark.slow
 def test_every_command_that_runs_a_model_quantizes_it(stories, command):
     save("llama"), save("bert", "encoder")
-    for name, recipe in (("start", "finetune"), ("encoder", "finetune")):  # the same weights, as plain floats
+    for name in ("start", "encoder"):  # the same weights, as plain floats
         keys = NF4 | LORA | {"model.pretrained": name, "optim.lr": 0, "train.steps": 1}
-        etude.export(tune(stories, keys, f"{name}-run", recipe), f"{name}-rounded", dtype="fp32", quiet=True)
+        etude.export(tune(stories, keys, f"{name}-run"), f"{name}-rounded", dtype="fp32", quiet=True)
     masks = support.write("masks.txt", "The [MASK] sees the cat.\n")
 
     def outputs(suffix, *flags):
@@ -220,7 +226,8 @@ def numbers_in(text):
     return found
 
 
-@pytest.mark.parametrize("stored", [0, *slow(20)])
+@pytest.mark.slow
+@pytest.mark.parametrize("stored", [0, 20])
 def test_a_teacher_stays_small_or_is_quantized(stories, monkeypatch, stored):
     save("llama")
     etude.export(tune(stories, NF4 | LORA | {"optim.lr": 0}, "base"), "rounded", dtype="fp32", quiet=True)
@@ -254,6 +261,28 @@ def test_what_cannot_be_quantized_is_refused_before_a_run_begins(stories, monkey
         with pytest.raises(InputError, match=r"etude\[quantize\]"):
             attempt()
     assert not Path("run").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [{}, BACKEND | {"train.activation_checkpointing": True}])
+def test_compiled_blocks_train_as_eager_ones(stories, settings):
+    save("llama")
+    eager = tune(stories, LORA | NF4 | settings, "eager")
+    compiled = tune(stories, LORA | NF4 | settings | {"train.compile": True})
+    assert series(compiled, "train/loss") == pytest.approx(series(eager, "train/loss"), rel=1e-5)
+
+
+@pytest.mark.slow
+def test_the_card_of_a_quantized_classifiers_adapter_loads_the_model_that_was_trained(tune, monkeypatch):
+    save("bert")
+    keys = {"model__lora__rank": 4, "model__quantize": "nf4", "train__steps": 3, "out": "run"}
+    network = etude.load(find_checkpoint(tune("classify", model="start", **keys)), quiet=True).network
+    monkeypatch.chdir("run/adapter")
+    import_bitsandbytes()
+    code, names = re.search(r"```python\n(.*?)```", Path("README.md").read_text(), re.DOTALL)[1], {}
+    exec(code.replace("(base, ", "(base, dtype='float32', "), names)
+    ours = network.scores(ModelInput(Layout.of([len(TOKENS)], causal=False), TOKENS))[0]
+    assert_close(their_logits(names["model"]), ours.detach())
 
 
 @pytest.mark.slow

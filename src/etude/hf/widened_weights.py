@@ -94,9 +94,10 @@ class _Scope:
     def run(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # the compiler decides for itself what to save
             stored = self._replace(widen)
-            result = forward(*args, **kwargs)
-            self._restore(stored)
-            return result
+            try:
+                return forward(*args, **kwargs)
+            finally:
+                self._restore(stored)
         with _SWAPPING:
             if not self._calls:
                 self._stored = self._replace(partial(Widened, dtype=torch.float32))

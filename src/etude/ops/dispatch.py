@@ -77,7 +77,7 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """From now on return large freed blocks, for room: FSDP's gathered weights leave holes in the heap."""
+    """From now on return large freed blocks, for room: gathered or widened weights fragment the heap."""
     _configure_malloc({_M_MMAP_MAX: 2**16, _M_MMAP_THRESHOLD: 2**18, _M_TRIM_THRESHOLD: 2**24})
 
 

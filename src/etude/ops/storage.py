@@ -70,7 +70,8 @@ def widen(weight: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """Return a weight's values in `dtype` and in their full shape."""
     if not is_nf4(weight):
         return weight.to(dtype)
-    if fake_pass.get():  # the planner only counts the result, and must do without the extra
+    # The planner only counts the result, and must do without the extra.
+    if not torch.compiler.is_compiling() and fake_pass.get():
         return weight[..., :1].expand(*weight.shape[:-1], NF4_BLOCK).to(dtype).flatten(-2)
     shape, functional = full_shape(weight), _bitsandbytes()
     words = weight.view(torch.int32)  # which are copied faster than bytes

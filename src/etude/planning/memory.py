@@ -12,6 +12,7 @@ from etude.config.settings import Settings
 from etude.distributed.device import DTYPES
 from etude.distributed.layouts import gather_dtype, list_valid_splits
 from etude.distributed.parallelize import repeated_blocks
+from etude.ops.storage import is_nf4
 from etude.planning.dry_run import DryRun
 from etude.planning.machine import Machine
 from etude.planning.phase import Strategy
@@ -141,7 +142,9 @@ class _Rank:
         reallocated = activations + (0 if self._shards_weights else self._gradients)
         if not on_cpu:
             activations += _ACCELERATOR_FRAGMENTATION * reallocated
-        elif not self._shards_weights:  # or freed memory goes back to the system
+        elif not (
+            self._shards_weights or any(map(is_nf4, run.weights))
+        ):  # or freed memory goes back to the system
             varies = self._size and phase.micro_batches_vary(self._size)
             activations += (_VARIED_SIZES_FRAGMENTATION if varies else _CPU_FRAGMENTATION) * reallocated
         carried = sum(tensor.nbytes for tensor in run.objective.initial_carry().values())

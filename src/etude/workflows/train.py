@@ -30,7 +30,7 @@ from etude.distributed.watchdog import RecoverableError
 from etude.errors import ConfigError, InputError
 from etude.inference.model import Model
 from etude.objectives.base import Objective
-from etude.ops.storage import check_nf4_extra
+from etude.ops.storage import check_nf4_extra, is_nf4
 from etude.reporting.html.run_page import ReportFile
 from etude.reporting.model_card import write_run_card
 from etude.reporting.tensorboard import Pictures, TensorBoard
@@ -300,11 +300,14 @@ def _fit(
     context = context.with_meshes(config.parallel)
     callbacks = build_callbacks(config.callbacks, options.callbacks)
     sharing = 1 if under_torchrun() else context.world_size
+    quantized_on_cpu = context.device.type == "cpu" and any(map(is_nf4, job.objective.parameters()))
     with (
         confidential(config.data.confidential),
         explain_out_of_memory(),
         pin_cores(context, config.train.threads),
-        configure_torch(context.device, config.train, sharing, frugal=context.shards_weights),
+        configure_torch(
+            context.device, config.train, sharing, frugal=context.shards_weights or quantized_on_cpu
+        ),
     ):
         trainer = Trainer(
             job.take_objective(),

@@ -1,0 +1,93 @@
+"""QLoRA's loss against peft's, its resume and its exports: `python -m benchmarks.qlora TRAIN VALID`."""
+
+import argparse
+import json
+import tempfile
+from itertools import islice
+from pathlib import Path
+
+import peft
+import torch
+import transformers
+
+import etude
+from benchmarks import peft_side
+from benchmarks.process import machine
+from etude.data.io.tables import read_table
+from etude.testing.comparing import assert_same_bytes
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RANK, BATCH_SIZE, LR, WARMUP = 16, 4, 5e-4, 2
+
+
+def write_chats(table: Path, path: Path, rows: int) -> Path:
+    """Write the first rows as chats, with the first column as the prompt and the second as the answer."""
+    pairs = (
+        zip(("user", "assistant"), row.fields.values(), strict=False)
+        for row in islice(read_table(table), rows)
+    )
+    chats = ({"messages": [{"role": role, "content": text} for role, text in pair]} for pair in pairs)
+    path.write_text("".join(json.dumps(chat) + "\n" for chat in chats), encoding="utf-8")
+    return path
+
+
+def compare(train: Path, valid: Path, folder: Path) -> None:
+    settings = {
+        "model": {"pretrained": MODEL, "quantize": "nf4", "lora": {"rank": RANK}},
+        "data": {"train": train, "valid": valid, "cache": folder / "cache"},
+        "optim": {"lr": LR, "warmup": WARMUP},
+        "train.epochs": 1,
+        "train.batch_size": BATCH_SIZE,
+        "train.device": "cpu",
+    }
+    run = etude.train("instruct", out=folder / "whole", quiet=True, **settings)
+    assert run.verdict is not None
+    start, ours = run.verdict.start["valid/loss"], run.metrics["valid/loss"]
+    print(f"  Etude: from {start:.4f} to {ours:.4f} in {run.steps} steps", flush=True)
+
+    torch.manual_seed(0)
+    held_out, model = (
+        peft_side.read_chats(valid, MODEL),
+        peft_side.add_lora(peft_side.load_in_nf4(MODEL), RANK),
+    )
+    start = peft_side.score(model, held_out)
+    peft_side.train(model, peft_side.read_chats(train, MODEL), BATCH_SIZE, LR, WARMUP)
+    theirs = peft_side.score(model, held_out)
+    print(f"  peft: from {start:.4f} to {theirs:.4f}; Etude's differs by {ours - theirs:+.4f}", flush=True)
+
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    exact = etude.export(run, folder / "fp32", dtype="fp32", quiet=True)
+    exports = {
+        "model/, in bf16": lambda: load(run.folder / "model", dtype=torch.float32),
+        "--dtype fp32": lambda: load(exact),
+        "adapter/ on the nf4 base": lambda: peft.PeftModel.from_pretrained(
+            peft_side.load_in_nf4(MODEL), run.folder / "adapter"
+        ),
+    }
+    for name, open_export in exports.items():
+        loss = peft_side.score(open_export(), held_out)
+        print(f"  {name}, scored by transformers: {loss:.4f} ({loss - ours:+.1e})", flush=True)
+
+    for pause in ({"train.stop_at": run.steps // 2}, {}):
+        twin = etude.train("instruct", out=folder / "paused", quiet=True, **settings | pause)
+    assert_same_bytes(twin, run)
+    print("  A run that was paused half-way ended with the same bits")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("train", "valid"):
+        parser.add_argument(
+            name, type=Path, help="a table whose first two columns are a prompt and its answer"
+        )
+    parser.add_argument("--rows", type=int, default=128, help="to train on; a quarter as many are scored")
+    options = parser.parse_args()
+    print(f"{machine()}\nHeld-out loss of {MODEL}: QLoRA of rank {RANK}, one epoch of {options.rows} rows")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        train = write_chats(options.train, folder / "train.jsonl", options.rows)
+        compare(train, write_chats(options.valid, folder / "valid.jsonl", options.rows // 4), folder)
+
+
+if __name__ == "__main__":
+    main()
