@@ -189,6 +189,10 @@ def test_a_run_says_its_shortcuts_and_balances_its_experts(stories, capsys):
     said = " ".join("".join(capsys.readouterr()).split())
     assert "backend: the fused loss, a key-value cache, loading a tensor at a time" in said
     assert "Without Etude's attention: its attention has sinks" in said
+    etude.plan("finetune", **settings | {"out": "planned"})
+    assert "backend: the fused loss, a key-value cache Without" in " ".join(
+        "".join(capsys.readouterr()).split()
+    )
     unbalanced = train(settings | {"model.balance_weight": 0.0, "out": "other"}, "finetune")
     assert series(result, "train/balance_loss")[1] == series(unbalanced, "train/balance_loss")[1] > 1
     assert series(result, "train/grad_norm")[1] != series(unbalanced, "train/grad_norm")[1]

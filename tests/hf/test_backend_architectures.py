@@ -60,6 +60,10 @@ def with_sizes(config):
         if re.search("vision|audio", name) and isinstance(tower, dict):
             tower |= dict.fromkeys(tower.keys() & {"num_hidden_layers", "depth", "num_blocks"}, 1)
             tower |= dict.fromkeys(tower.keys() & {"intermediate_size", "mlp_dim"}, 16)
+    sizes |= {"indexer_n_heads": 1, "indexer_kv_heads": 1, "indexer_head_dim": 256}
+    sizes |= {"indexer_budget": 4, "indexer_compress_ratio": 2}
+    if config.get("text_config"):
+        config["text_config"] = with_sizes(config["text_config"])
     return config | {name: size for name, size in sizes.items() if config.get(name, 0) is None}
 
 
@@ -135,8 +139,11 @@ def examine(kind, name):
     if isinstance(theirs, Exception):
         return NOT_SHRUNK, [str(theirs).strip().partition("\n")[0][:150]]
 
+    frozen = set()
+
     def recording(network, tokens, layout, targets, scored=None, memory=None):
         if network.training:
+            frozen.update(key for key, each in network.model.named_parameters() if not each.requires_grad)
             weights = {key: value.clone() for key, value in network.model.state_dict().items()}
             steps.append((weights, (tokens, layout, targets, scored)))
         return loss(network, tokens, layout, targets, scored, memory)
@@ -156,6 +163,10 @@ def examine(kind, name):
         if step == 2:  # the first has the weights that were saved, which checks how they were loaded
             theirs.load_state_dict(weights)
         theirs.train().zero_grad()
+        for frozen_name in (
+            frozen if hasattr(theirs.config, "vision_config") else ()
+        ):  # all but the text model
+            theirs.get_parameter(frozen_name).requires_grad_(False)
         expected = their_loss(theirs, *batch)
         expected.backward()
         assert losses[step] == pytest.approx(expected.item(), rel=1e-4)

@@ -85,7 +85,7 @@ def _draw(name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
 def shrink_config(config: Mapping[str, Any], heads: int, experts: int = 2) -> dict[str, Any]:
     """Return the config with this many heads of the same size as before, and all else in proportion or small.
 
-    A token goes to two experts. With only two, no tie in a router can make results differ.
+    A token goes to at most two experts. If those are all, no tie in a router can make results differ.
     """
     with transformers_errors():
         hf_config = to_hf_config(config)
@@ -114,7 +114,7 @@ def shrink_config(config: Mapping[str, Any], heads: int, experts: int = 2) -> di
         if "vocab" in name:
             return ORDINARY_TOKENS.stop + 8 * sizes.index(value) if value in sizes else value
         if _EXPERTS.search(name) or _PER_TOKEN.search(name):
-            return min(value, experts) if _EXPERTS.search(name) else 2
+            return min(value, experts if _EXPERTS.search(name) else 2)
         if limit := next((limit for kind, limit in _LIMITS.items() if kind.search(name)), None):
             return min(value, limit)
         if _HEADS.search(name):

@@ -29,12 +29,13 @@ from etude.model.backbone import ModelInput
 from etude.model.cache import KeyValueCache
 from etude.model.layers import OutputLayer
 from etude.model.layout import Layout
+from etude.ops.dispatch import on_one_thread
 
 ATTENTION, FUSED_LOSS, CACHE = "Etude's attention", "the fused loss", "a key-value cache"
 # The longest is beyond every window of a miniature, and all together are beyond its positions.
 _DOCUMENTS, _ROWS = [17, 6, 17, 6], [23, 17, 6]
 _PADDED_WIDTH = 21
-_TOLERANCE = 1e-4  # of the largest result. Rounding stays far below it, and a wrong mask is far above.
+_TOLERANCE = 1e-4  # Rounding stays far below it, and a wrong mask is far above.
 _LOUDNESS = 100.0  # makes logits large enough for any cap to show
 
 
@@ -57,7 +58,8 @@ def _probe(config: Mapping[str, Any], kind: str, causal: bool) -> Shortcuts:
         kind, [ATTENTION]
     )
     for heads in (2, 4):  # some architectures split their heads in four
-        with suppress(ModelError), transformers_errors():
+        # On one thread it rounds alike, however many the command has.
+        with suppress(ModelError), transformers_errors(), on_one_thread():
             return _Probe(build_miniature(config, kind, heads), causal).run(wanted)
     return Shortcuts(declined=tuple((name, "no miniature of it runs, to try that on") for name in wanted))
 
@@ -134,7 +136,7 @@ class _Probe:
     def _looks_ahead(self) -> bool:
         first, other = self._documents[::2]
         [changed] = self._run_plainly(torch.cat([first[:7], other[7:]])[None])
-        return not _agree(changed[:7], self._expected[0][:7])
+        return not _agree(changed[:7], self._expected[0][:7], 10 * _TOLERANCE)  # in doubt, it may train
 
     def _try_routers(self) -> None:
         rows = self._documents[0][None]
@@ -225,10 +227,11 @@ def find_experts_per_token(model: Any) -> int | None:
     return next(filter(None, (getattr(owner, "num_experts_per_tok", None) for owner in owners)), None)
 
 
-def _agree(got: Tensor, expected: Tensor) -> bool:
+def _agree(got: Tensor, expected: Tensor, tolerance: float = _TOLERANCE) -> bool:
+    """Compare [tokens, ...] by how far the tokens differ. What they all share would hide a mistake."""
     if got.shape != expected.shape:
         return False
-    return bool((got - expected).abs().max() <= _TOLERANCE * expected.abs().max())
+    return bool((got - expected).abs().max() < tolerance * (expected - expected.mean(dim=0)).abs().max())
 
 
 def _check(got: Tensor, expected: Tensor, reason: str) -> None:

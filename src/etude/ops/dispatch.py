@@ -3,8 +3,8 @@
 import ctypes
 import sys
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
 from typing import NamedTuple
@@ -69,6 +69,17 @@ def _softmax_trial(values: Tensor) -> tuple[Tensor, Tensor]:
     grad_logits = F.pad(plain.exp(), (0, 4)) - F.one_hot(targets, 64)
     softmax_loss_(logits, None, targets, 60, losses)
     return torch.column_stack([logits, losses]), torch.column_stack([grad_logits, -plain.diagonal()])
+
+
+@contextmanager
+def on_one_thread() -> Iterator[None]:
+    """Within the context, PyTorch's operations on the CPU use one thread."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def keep_freed_memory() -> None:

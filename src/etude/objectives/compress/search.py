@@ -22,6 +22,7 @@ from etude.model.layout import Layout
 from etude.model.lazy_weights import build_on_meta, initialise, materialize
 from etude.model.networks import NativeNetwork, Network
 from etude.model.supernet import SearchSpace, Shape
+from etude.ops.dispatch import on_one_thread
 from etude.utils.rng import Stream
 
 _RUNS = 9
@@ -44,14 +45,11 @@ def build_timing_model(whole: TransformerConfig, shape: Shape) -> Network:
 def milliseconds(networks: Sequence[Network], length: int, rounds: int = 1) -> list[float]:
     """Return each network's median latency, after a run to warm up. They take turns, since speed drifts."""
     inputs = ModelInput(Layout.of([length], causal=False), torch.zeros(length, dtype=torch.int64))
-    times, threads = [list[float]() for _ in networks], torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
+    times = [list[float]() for _ in networks]
+    with on_one_thread():
         for _ in range(rounds):
             for network, runs in zip(networks, times, strict=True):
                 runs += [_time_once(network, inputs) for _ in range(1 + _RUNS)][1:]
-    finally:
-        torch.set_num_threads(threads)
     return [1000 * median(runs) for runs in times]
 
 
