@@ -150,6 +150,16 @@ def test_weights_are_read_late_in_the_type_of_their_file_and_converted_as_transf
         assert values.dtype == torch.bfloat16 and torch.equal(values.float(), theirs.get_parameter(name))
 
 
+@pytest.mark.slow
+def test_a_model_whose_loader_writes_to_its_weights_is_read_whole_and_says_so():
+    blocks = {"block_types": ["recurrent", "attention"], "lru_width": 32}
+    theirs = saved(small(hf.RecurrentGemmaForCausalLM, **blocks), dtype=torch.bfloat16)
+    ours = opened(theirs)
+    assert "Without loading a tensor at a time" in ours.describe_shortcuts()
+    loaded = type(theirs).from_pretrained("start", dtype=torch.float32)
+    torch.testing.assert_close(materialize(ours).model.state_dict(), loaded.state_dict())
+
+
 def test_a_temporary_folder_lasts_until_its_weights_are_read():
     folders = []
 

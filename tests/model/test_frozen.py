@@ -197,6 +197,16 @@ def test_a_loaded_model_stays_small_and_computes_in_fp32(name):
 
 
 @pytest.mark.slow
+def test_a_model_that_transformers_must_load_whole_stays_small_too(monkeypatch):
+    save("gemma2")
+    deferred = logits_of("start")
+    monkeypatch.setattr("etude.hf.backend_loading._load_deferred", lambda *_: None)
+    network = etude.load("start", quiet=True).network
+    assert {each.dtype for each in network.parameters() if each.ndim > 1} == {torch.bfloat16}
+    assert torch.equal(logits_of("start"), deferred)
+
+
+@pytest.mark.slow
 def test_every_command_that_runs_a_model_quantizes_it(stories, command):
     save("llama"), save("bert", "encoder")
     for name in ("start", "encoder"):  # the same weights, as plain floats

@@ -52,6 +52,8 @@ _DEFERRED = "loading a tensor at a time"
 class HFModel(Network):
     """A `transformers` model as a network, and as that network's `Backbone`."""
 
+    read_whole = False  # whether loading it took all of its weights into memory at once
+
     def __init__(self, model: Any, kind: str) -> None:
         super().__init__()
         self.model, self.kind = model, kind
@@ -92,10 +94,11 @@ class HFModel(Network):
         opened: AbstractContextManager[Path], config: Mapping[str, Any], kind: str
     ) -> tuple["HFModel", LoadReport]:
         """Load from a folder that may be temporary. It is kept until the deferred weights have been read."""
-        model, report = load_hf_model(opened, config, kind)
+        model, report, read_whole = load_hf_model(opened, config, kind)
         if is_multimodal(config) and not find_shortcuts(model.config.to_dict(), "causal", True).probed:
             check_reads_text_alone(model)
         network = HFModel.wrap(model, kind)
+        network.read_whole = read_whole
         if isinstance(network, TaskNetwork):  # a run may draw it anew, for other labels
             _read_now(list(network.output_layer.parameters()))
         logger.info(network.describe_shortcuts())
@@ -141,7 +144,7 @@ class HFModel(Network):
             ATTENTION: found.attention,
             FUSED_LOSS: found.logit_rule is not None,
             CACHE: found.kv_cache or found.own_cache,
-            _DEFERRED: loaded and any(parameter.is_meta for parameter in self.parameters()),
+            _DEFERRED: loaded and not self.read_whole,
         }
         if loaded and not taken[_DEFERRED]:
             declined.append((_DEFERRED, "its loader needs the values"))

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from copy import deepcopy
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,8 +31,9 @@ from etude.hf.tensor_files import (
     without_constants,
 )
 from etude.model.config import CHOICE, CLASSIFICATION, TransformerConfig
-from etude.model.lazy_weights import get_source, set_values
+from etude.model.lazy_weights import defer, get_source, set_values, swap_values
 from etude.model.networks import NativeNetwork
+from etude.ops.storage import import_bitsandbytes
 from etude.tasks.registry import TASKS
 from etude.utils.formatting import format_count
 
@@ -200,19 +202,19 @@ def _from_config(config: Mapping[str, Any], kind: str) -> Any:
 
 def load_hf_model(
     opened: AbstractContextManager[Path], config: Mapping[str, Any], kind: str
-) -> tuple[Any, LoadReport]:
+) -> tuple[Any, LoadReport, bool]:
     """Load a saved model in fp32 with this kind of head, and report the tensors that did not match.
 
-    Its weights are deferred where they can be. The folder, which may be temporary, is left once none is.
+    Its weights are deferred where they can be, and the last result says whether they had to be read whole.
+    The folder, which may be temporary, is left once no weight needs it.
     """
     stack, user = ExitStack(), _FolderUser()
     folder = stack.enter_context(opened)
     weakref.finalize(user, stack.close)
     tensors = open_weights(folder)
     check_size(config, kind, tensors)
-    model, loading = _load_deferred(make_stand_ins(tensors, user), config, kind) or _load_whole(
-        folder, config, kind
-    )
+    deferred = _load_deferred(make_stand_ins(tensors, user), config, kind)
+    model, loading = deferred or _load_whole(folder, config, kind)
     _check_depth(model, loading["unexpected_keys"])
     body = set(model.base_model.parameters())
     for name, saved, implied in sorted(loading["mismatched_keys"]):
@@ -228,7 +230,11 @@ def load_hf_model(
             re.search(pattern, name) for pattern in ignored
         ):
             unused.add(name)
-    return model, LoadReport(sorted(new - _copy_tied_biases(model, new)), without_constants(unused))
+    return (
+        model,
+        LoadReport(sorted(new - _copy_tied_biases(model, new)), without_constants(unused)),
+        not deferred,
+    )
 
 
 class _FolderUser:
@@ -250,10 +256,18 @@ def _load_deferred(stand_ins: dict[str, Tensor], config: Mapping[str, Any], kind
 
 
 def _load_whole(folder: Path, config: Mapping[str, Any], kind: str) -> Any:
+    if config.get("quantization_config") and find_spec("bitsandbytes"):
+        import_bitsandbytes()  # before `transformers` does, which would let it fetch a kernel
     model, loading = _from_pretrained(folder, config, kind)
+    saved = {tensor.dtype for tensor in open_weights(folder).values()} & {torch.bfloat16, torch.float16}
     for parameter in model.parameters():
         # A view of the file is aligned otherwise, which changes rounding.
         parameter.data = parameter.data.clone()
+    for parameter in model.parameters() if saved and not config.get("quantization_config") else ():
+        narrow = parameter.detach().to(min(saved, key=str))
+        if torch.equal(narrow, parameter):  # then it can stay in 16 bits if it is frozen
+            swap_values(parameter, torch.empty_like(parameter, device="meta"))
+            defer(parameter, narrow.detach)
     return model, loading
 
 
