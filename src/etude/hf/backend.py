@@ -6,6 +6,7 @@ the plain result: Etude's attention, the fused loss and a cache.
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -199,6 +200,11 @@ class HFModel(Network):
             trained = {*text.parameters(), *(head.parameters() if head else ())}
             for parameter in set(self.model.parameters()) - trained:
                 parameter.requires_grad_(False)
+
+    def drop_router_losses(self) -> None:
+        """Have a mixture of experts train without its routers' losses."""
+        self.shortcuts = replace(self.shortcuts, routers=False)
+        self.capabilities = replace(self.capabilities, router_losses=False)
 
     def allow_frozen_dropout_on_mps(self) -> None:
         # On MPS, PyTorch's attention refuses dropout if no input needs a gradient, as in a frozen block.

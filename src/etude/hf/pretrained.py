@@ -307,8 +307,10 @@ class Pretrained:
                 report = report._replace(new=self._fill_backend_head(network, self.saved, report.new))
         if tokenizer.vocab_size > network.architecture.vocab_size:
             network.grow(tokenizer.vocab_size)
-        if read_inherited(self.config):  # the optimizer of an old run without it has a state for every weight
+        if read_inherited(self.config):
             network.freeze_other_modalities()
+        else:  # an old run goes on as it began: with every weight in its optimizer, and with its own loss
+            network.drop_router_losses()
         return network, report
 
     def _fill_backend_head(self, network: TaskNetwork, saved: SavedModel, new: list[str]) -> list[str]:
