@@ -1,7 +1,6 @@
 """QLoRA as `peft` and `bitsandbytes` do it, in a plain loop: `python -m benchmarks.peft_side JOB_JSON`."""
 
 import json
-import math
 import random
 import sys
 from pathlib import Path
@@ -64,20 +63,19 @@ def score(model: Any, examples: list[Example]) -> float:
     return sum(float(summed_loss(model, example)) for example in examples) / count_targets(examples)
 
 
-def train(model: Any, examples: list[Example], batch_size: int, lr: float, warmup: int) -> None:
-    """Train for one epoch, a row at a time, so that nothing is padded."""
-    weights, steps = [p for p in model.parameters() if p.requires_grad], math.ceil(len(examples) / batch_size)
-    optimizer = torch.optim.AdamW(weights, lr, weight_decay=0.01)
-    schedule = transformers.get_linear_schedule_with_warmup(optimizer, warmup, steps)
+def train(model: Any, examples: list[Example], batch_size: int, rates: list[float]) -> None:
+    """Train for one epoch at each step's learning rate, a row at a time, so that nothing is padded."""
+    weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(weights, weight_decay=0.01)
     examples = random.Random(0).sample(examples, len(examples))
     model.train()
-    for start in range(0, len(examples), batch_size):
+    for start, lr in zip(range(0, len(examples), batch_size), rates, strict=True):
+        optimizer.param_groups[0]["lr"] = lr
         batch = examples[start : start + batch_size]
         for example in batch:
             (summed_loss(model, example) / count_targets(batch)).backward()
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         optimizer.step()
-        schedule.step()
         optimizer.zero_grad()
 
 
@@ -87,7 +85,7 @@ def train_on_noise(model: str, rank: int, tokens: int, steps: int, lean: bool, o
     base.activation_checkpointing_enable()
     tuned = add_lora(base, rank)
     rows = torch.randint(base.config.vocab_size, (steps, tokens + 1)).tolist()
-    train(tuned, [(row, 1) for row in rows], 1, 1e-4, 0)
+    train(tuned, [(row, 1) for row in rows], 1, [1e-4] * steps)
     tuned.save_pretrained(out)
 
 

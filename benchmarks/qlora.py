@@ -38,6 +38,7 @@ def compare(train: Path, valid: Path, folder: Path) -> None:
         "optim": {"lr": LR, "warmup": WARMUP},
         "train.epochs": 1,
         "train.batch_size": BATCH_SIZE,
+        "log.every": 1,
         "train.device": "cpu",
     }
     run = etude.train("instruct", out=folder / "whole", quiet=True, **settings)
@@ -51,7 +52,9 @@ def compare(train: Path, valid: Path, folder: Path) -> None:
         peft_side.add_lora(peft_side.load_in_nf4(MODEL), RANK),
     )
     start = peft_side.score(model, held_out)
-    peft_side.train(model, peft_side.read_chats(train, MODEL), BATCH_SIZE, LR, WARMUP)
+    peft_side.train(
+        model, peft_side.read_chats(train, MODEL), BATCH_SIZE, list(run.curve("train/lr").values())
+    )
     theirs = peft_side.score(model, held_out)
     print(f"  peft: from {start:.4f} to {theirs:.4f}; Etude's differs by {ours - theirs:+.4f}", flush=True)
 
@@ -82,6 +85,7 @@ def main() -> None:
         )
     parser.add_argument("--rows", type=int, default=128, help="to train on; a quarter as many are scored")
     options = parser.parse_args()
+    transformers.logging.disable_progress_bar()
     print(f"{machine()}\nHeld-out loss of {MODEL}: QLoRA of rank {RANK}, one epoch of {options.rows} rows")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

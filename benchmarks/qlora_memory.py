@@ -26,14 +26,20 @@ model.save_pretrained(sys.argv[1])
 hf.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M").save_pretrained(sys.argv[1])
 print(model.num_parameters())
 """
-_TRAIN = "import etude, json, sys; etude.train('finetune', quiet=True, **json.loads(sys.argv[1]))"
+_TRAIN = """
+import json, sys
+sys.path.insert(0, sys.argv[2])
+import etude
+assert etude.__file__.startswith(sys.argv[2]), etude.__file__
+etude.train("finetune", quiet=True, **json.loads(sys.argv[1]))
+"""
+_OWN_SOURCE = Path(__file__).parents[1] / "src"
 SIDES = ("nf4", "16-bit", "other", "peft", "peft-bf16")
 
 
-def measure_peak(*arguments: str, source: Path | None = None) -> int:
-    """Return the peak resident memory of Python with these arguments, and with Etude from `source`."""
-    paths = {"PYTHONPATH": str(source.absolute())} if source else {}
-    process = subprocess.Popen([sys.executable, *arguments], env=os.environ | paths)
+def measure_peak(*arguments: str) -> int:
+    """Return the peak resident memory of Python with these arguments."""
+    process = subprocess.Popen([sys.executable, *arguments])
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
@@ -47,7 +53,7 @@ def bytes_under(*folders: Path) -> int:
     return sum({file.st_ino: file.st_size for file in files}.values())
 
 
-def run_etude(folder: Path, keys: dict[str, object], source: Path | None = None) -> tuple[int, str]:
+def run_etude(folder: Path, keys: dict[str, object], source: Path = _OWN_SOURCE) -> tuple[int, str]:
     """Return the peak of a run that loads, trains, validates, saves and exports, and a remark on its disk."""
     settings = keys | {
         "model.pretrained": folder / "model",
@@ -64,7 +70,7 @@ def run_etude(folder: Path, keys: dict[str, object], source: Path | None = None)
         "checkpoint.every": 1,
         "out": folder / "run",
     }
-    peak = measure_peak("-c", _TRAIN, json.dumps(settings, default=str), source=source)
+    peak = measure_peak("-c", _TRAIN, json.dumps(settings, default=str), str(source.resolve()))
     first, last = (folder / "run" / "checkpoints" / f"step-{step}" for step in (STEPS - 1, STEPS))
     further = bytes_under(first, last) - bytes_under(first)
     adapter = (folder / "run" / "adapter" / "adapter_model.safetensors").stat().st_size
