@@ -142,7 +142,11 @@ def test_qlora_exports_the_model_that_it_trained(stories, name, settings):
     trained = logits_of(find_checkpoint(run))
     assert_close(their_logits(PeftModel.from_pretrained(in_bitsandbytes(), "run/adapter")), trained)
 
-    assert_close(logits_of("run/adapter", quantize="nf4"), trained)
+    etude.export(find_checkpoint(run), "from-checkpoint", format="peft", quiet=True)
+    etude.export("run/adapter", "merged", dtype="fp32", quiet=True)
+    further = tune(stories, settings | {"model.pretrained": "run/adapter", "optim.lr": 0}, "further")
+    for model in ("run/adapter", "from-checkpoint", "merged", find_checkpoint(further), "further/adapter"):
+        assert_close(logits_of(model), trained)
     assert "quantization_config=nf4" in Path("run/adapter/README.md").read_text()
 
     etude.export("run", "exact", dtype="fp32", quiet=True)

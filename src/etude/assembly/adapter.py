@@ -20,7 +20,7 @@ def check_lora_is_on(config: Config) -> None:
 
 
 def with_adapter_settings(config: Config, typed: Collection[str], saved: SavedModel) -> Config:
-    """Fill in the keys from a starting adapter. Of those that were `typed`, only dropout may differ."""
+    """Fill in the keys from a starting adapter. Of the `typed` ones, dropout and quantize may differ."""
     if not isinstance(saved, AdapterModel):
         check_lora_is_on(config)
         return config
@@ -44,4 +44,5 @@ def with_adapter_settings(config: Config, typed: Collection[str], saved: SavedMo
     leaves = list(dict.fromkeys(name.rpartition(".")[2] for name in lora.targets))
     names = leaves if choose_targets(outline, leaves).keys() == {*lora.targets} else list(lora.targets)
     dropout = {} if "model.lora.dropout" in typed else {"model.lora.dropout": lora.dropout}
-    return with_settings(config, own | {"model.lora.targets": names} | dropout)
+    quantize = {} if "model.quantize" in typed else {"model.quantize": saved.quantization}
+    return with_settings(config, own | {"model.lora.targets": names} | dropout | quantize)

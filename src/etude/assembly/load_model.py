@@ -188,6 +188,8 @@ class _CheckpointModel(_InCheckpoint):
             if is_nf4(saved[name]):
                 store_as(tensor, empty_nf4(full_shape(tensor), "meta"))
             set_values(tensor, saved[name].read)
+        if description.lora and RunFolder(Path(self.name)).config().model.quantize:
+            frozen.mark_quantized(network)  # so that its adapter says so
         return network
 
     def companion_file(self, name: str) -> Path | None:

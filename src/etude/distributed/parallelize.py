@@ -171,7 +171,7 @@ def _compile_block(block: nn.Module, seq_len: int, exact: bool) -> Callable[...,
             torch._dynamo.maybe_mark_dynamic(mask.bounds, 0)  # only the kernel reads how many there are
             forward = for_flat_tokens
         has_full_rows = len(x) == context.layout.rows * seq_len
-        if has_full_rows and output_positions is None and mask.layout is context.layout:
+        if has_full_rows and output_positions is None and _is_unpacked(context):
             forward = for_one_shape
         return forward(x, context, output_positions, xl_memory)
 
@@ -180,10 +180,15 @@ def _compile_block(block: nn.Module, seq_len: int, exact: bool) -> Callable[...,
         context = next(contexts, None)  # it has one if it takes Etude's attention
         if context and isinstance(context.mask, VarlenMask):
             torch._dynamo.maybe_mark_dynamic(context.mask.bounds, 0)
-        has_one_shape = x.size(1) == seq_len and (context is None or context.mask.layout is context.layout)
+        has_one_shape = x.size(1) == seq_len and (context is None or _is_unpacked(context))
         return (for_one_shape if has_one_shape else plain)(x, *others, **named)
 
     return native_forward if isinstance(block, Block) else backend_forward
+
+
+def _is_unpacked(context: AttentionContext) -> bool:
+    """Return whether attention sees the batch's own rows, and not rows repacked to a shape of their own."""
+    return context.mask.layout.slots is context.layout.slots
 
 
 def _wrap_in_ddp(module: nn.Module, exchange: torch.dtype, synchronise: bool) -> DistributedDataParallel:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,11 +27,12 @@ from etude.hf.export_model import write_model
 from etude.hf.import_model import HubFormatModel, SavedModel, check_config
 from etude.hf.lora_targets import apply_lora, find_targets, parameters_by_short_name, short_name
 from etude.hf.peft_base import AdaptedBase
-from etude.hf.peft_config import OWN_FILE, POSITIONS, PeftConfig, read_positions, with_positions
+from etude.hf.peft_config import OWN_FILE, POSITIONS, QUANTIZE, PeftConfig, read_positions, with_positions
 from etude.hf.peft_tensors import AdapterTensors
 from etude.hf.task_config import CLASS_ENDINGS, read_task_config, with_task_config
 from etude.hf.tensor_files import LazyTensor, open_tensors
 from etude.model.config import LoRA, TaskConfig
+from etude.model.frozen import quantize
 from etude.model.heads import TaskNetwork
 from etude.model.lazy_weights import Source, set_values
 from etude.model.networks import Companion, Network
@@ -82,7 +83,8 @@ class AdapterModel(SavedModel):
         with self._weights_file.open("rb") as file:
             weights = hashlib.file_digest(file, "sha256").hexdigest()
         scales = {name: each[:2] for name, each in self.adapted_base.adapter.products.items()}
-        return value_digest([self.adapted_base.base.digest(), weights, scales, self._peft.use_rslora])
+        base = self.adapted_base.base.digest() + (self.quantization or "")
+        return value_digest([base, weights, scales, self._peft.use_rslora])
 
     @property
     def is_local(self) -> bool:
@@ -119,6 +121,13 @@ class AdapterModel(SavedModel):
             trains_whole=adapted_base.changes.whole,
         )
 
+    @cached_property
+    def quantization(self) -> str | None:
+        """How its base was quantized in training. It fits only a base that is quantized alike."""
+        path = find_file(self.name, OWN_FILE)
+        stored = read_json(path, ModelError).get(QUANTIZE) if path else None
+        return validate_stored(Literal["nf4"] | None, stored, f"{path}: {QUANTIZE}")
+
     def fill_products(self, network: Network) -> None:
         """Give the adapter's values to the products of a network that has its `lora`."""
         targets = {short_name(network, name): t for name, t in find_targets(network).items()}
@@ -133,6 +142,8 @@ class AdapterModel(SavedModel):
         with error_context(self.name):
             apply_lora(network, self.lora, Stream(0))
         self.fill_products(network)
+        if self.quantization:
+            quantize(network)
         return network
 
     @cached_property

@@ -16,7 +16,7 @@ from etude.utils.files import display_path, read_json
 
 # Etude's file, with the fields of config.json that a run may change and `peft` has no place for: those of a
 # task, and a section with those of the rotary positions.
-OWN_FILE, POSITIONS = "etude_adapter.json", "positions"
+OWN_FILE, POSITIONS, QUANTIZE = "etude_adapter.json", "positions", "quantize"
 _Rank = Annotated[int, Field(ge=1, le=MAX_DIMENSION)]
 _Alpha = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _Ids = list[Annotated[int, Field(ge=0)]]
