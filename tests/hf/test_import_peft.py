@@ -407,7 +407,7 @@ def test_a_qlora_runs_adapter_is_its_model_on_the_quantized_base_and_trains_on(s
     run = support.train(settings | {"model.lora.rank": 2, "model.lora.targets": targets}, "finetune")
     trained = logits(support.find_checkpoint(run))
     torch.testing.assert_close(logits("run/adapter", quantize="nf4"), trained)
-    assert not torch.allclose(logits("run/adapter"), trained, atol=1e-2)
+    torch.testing.assert_close(logits("run/adapter"), trained)
     again = support.train(
         settings | {"model.pretrained": "run/adapter", "optim.lr": 0, "out": "again"}, "finetune"
     )

@@ -4,7 +4,7 @@ import os
 import re
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
@@ -17,7 +17,9 @@ from etude.data.io.tables import free_host_memory
 from etude.distributed.context import DistributedContext
 from etude.errors import ConfigError
 from etude.ops.dispatch import keep_freed_memory, return_freed_memory
+from etude.ops.storage import is_nf4
 
+_LARGE_NF4_BYTES = 2**28
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -77,6 +79,11 @@ def configure_torch(device: torch.device, config: TrainConfig, sharing: int, fru
         torch.set_num_threads(threads)
         if switch_kernels:
             torch.use_deterministic_algorithms(deterministic)
+
+
+def is_large_and_quantized(weights: Iterable[torch.Tensor]) -> bool:
+    """Return whether a CPU run should be frugal, which for a small model is not worth its time."""
+    return sum(weight.nbytes for weight in weights if is_nf4(weight)) > _LARGE_NF4_BYTES
 
 
 def is_asynchronous(device: torch.device) -> bool:

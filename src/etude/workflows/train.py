@@ -21,7 +21,13 @@ from etude.config.settings import build_config, to_settings
 from etude.data.audio.features import input_features
 from etude.data.io.cache import ChangeDetector
 from etude.distributed.context import DistributedContext
-from etude.distributed.device import compute_dtype, configure_torch, find_device, pin_cores
+from etude.distributed.device import (
+    compute_dtype,
+    configure_torch,
+    find_device,
+    is_large_and_quantized,
+    pin_cores,
+)
 from etude.distributed.environment import THIS_PROCESS, Signals, find_launchers, under_torchrun
 from etude.distributed.launch import join_torchrun, launch_local
 from etude.distributed.layouts import describe_layout, process_count
@@ -30,7 +36,7 @@ from etude.distributed.watchdog import RecoverableError
 from etude.errors import ConfigError, InputError
 from etude.inference.model import Model
 from etude.objectives.base import Objective
-from etude.ops.storage import check_nf4_extra, is_nf4
+from etude.ops.storage import check_nf4_extra
 from etude.reporting.html.run_page import ReportFile
 from etude.reporting.model_card import write_run_card
 from etude.reporting.tensorboard import Pictures, TensorBoard
@@ -300,7 +306,7 @@ def _fit(
     context = context.with_meshes(config.parallel)
     callbacks = build_callbacks(config.callbacks, options.callbacks)
     sharing = 1 if under_torchrun() else context.world_size
-    quantized_on_cpu = context.device.type == "cpu" and any(map(is_nf4, job.objective.parameters()))
+    quantized_on_cpu = context.device.type == "cpu" and is_large_and_quantized(job.objective.parameters())
     with (
         confidential(config.data.confidential),
         explain_out_of_memory(),
