@@ -83,7 +83,7 @@ def main() -> None:
         parser.add_argument(
             name, type=Path, help="a table whose first two columns are a prompt and its answer"
         )
-    parser.add_argument("--rows", type=int, default=128, help="to train on; a quarter as many are scored")
+    parser.add_argument("--rows", type=int, default=64, help="to train on; a quarter as many are scored")
     options = parser.parse_args()
     transformers.logging.disable_progress_bar()
     print(f"{machine()}\nHeld-out loss of {MODEL}: QLoRA of rank {RANK}, one epoch of {options.rows} rows")

@@ -9,10 +9,9 @@ from itertools import product
 from torch import Tensor
 
 from etude.config.settings import Settings
-from etude.distributed.device import DTYPES
+from etude.distributed.device import DTYPES, is_large_and_quantized
 from etude.distributed.layouts import gather_dtype, list_valid_splits
 from etude.distributed.parallelize import repeated_blocks
-from etude.ops.storage import is_nf4
 from etude.planning.dry_run import DryRun
 from etude.planning.machine import Machine
 from etude.planning.phase import Strategy
@@ -143,7 +142,7 @@ class _Rank:
         if not on_cpu:
             activations += _ACCELERATOR_FRAGMENTATION * reallocated
         elif not (
-            self._shards_weights or any(map(is_nf4, run.weights))
+            self._shards_weights or is_large_and_quantized(run.weights)
         ):  # or freed memory goes back to the system
             varies = self._size and phase.micro_batches_vary(self._size)
             activations += (_VARIED_SIZES_FRAGMENTATION if varies else _CPU_FRAGMENTATION) * reallocated
