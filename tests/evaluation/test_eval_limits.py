@@ -63,7 +63,7 @@ def test_a_mask_made_block_by_block_equals_the_whole_one(kind, monkeypatch):
     with torch.no_grad():
         whole = network(inputs).hidden_states
         monkeypatch.setattr("etude.model.layout.WIDEST_WHOLE_MASK", 8)
-        monkeypatch.setattr("etude.model.attention.QUERIES_IN_A_BLOCK", 8)
+        monkeypatch.setattr("etude.model.masks.QUERIES_IN_A_BLOCK", 8)
         monkeypatch.setattr(Layout, "bias", None)
         torch.testing.assert_close(network(inputs).hidden_states, whole)
 

@@ -15,7 +15,7 @@ from scipy import stats
 import etude
 from etude.evaluation.likelihood import Request, encode_requests, log_likelihoods
 from etude.evaluation.perplexity import detokenize_wikitext
-from etude.hf.backend import HFModel
+from etude.hf.backend.model import HFModel
 from etude.inference.model import Model
 
 import support

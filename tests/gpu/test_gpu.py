@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import etude
 from etude.assembly.defaults import derive_architecture
 from etude.config.schema import ModelConfig
-from etude.model import attention, transformer
+from etude.model import masks, transformer
 from etude.model.backbone import ModelInput
 from etude.model.layout import Layout
 from etude.ops import cross_entropy, dispatch
@@ -122,9 +122,9 @@ def test_packed_and_padded_rows_in_16_bits(family, fused, monkeypatch):
     opens = np.isin(np.arange(350), [20, 21, 330])
     layout = Layout.of([200, 9, 141], causal=family != "bert", opens=opens).to(torch.device("cuda"))
     tokens, calls = torch.randint(50, (350,), device="cuda"), []
-    monkeypatch.setattr(attention, "attend_varlen", lambda *inputs: calls.append(1) or attend_varlen(*inputs))
+    monkeypatch.setattr(masks, "attend_varlen", lambda *inputs: calls.append(1) or attend_varlen(*inputs))
     if not fused:
-        monkeypatch.setattr(attention, "has_varlen_kernel", lambda *_: False)
+        monkeypatch.setattr(masks, "has_varlen_kernel", lambda *_: False)
     with torch.autocast("cuda", torch.float16):
         tuned = network(ModelInput(layout, tokens)).hidden_states
     plain = network(ModelInput(layout, tokens)).hidden_states

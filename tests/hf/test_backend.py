@@ -12,8 +12,9 @@ import torch.nn.functional as F
 import transformers as hf
 
 import etude
-from etude.hf import backend_head, backend_probe
-from etude.hf.backend import HFModel
+from etude.hf.backend import head as backend_head
+from etude.hf.backend import probe as backend_probe
+from etude.hf.backend.model import HFModel
 from etude.inference.decoding import Continuation, build_decoder
 from etude.model.backbone import ModelInput, as_embedded, collect_aux_losses
 from etude.model.layout import Layout

@@ -24,7 +24,7 @@ import transformers as hf
 from transformers.models.auto import modeling_auto
 
 import etude
-from etude.hf.backend_miniature import ORDINARY_TOKENS, shrink_config
+from etude.hf.backend.miniature import ORDINARY_TOKENS, shrink_config
 from etude.model.networks import TokenPredictor
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # for when it is run as a program

@@ -11,7 +11,7 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 import etude
-from etude.hf.backend import HFModel
+from etude.hf.backend.model import HFModel
 from etude.hf.export_model import write_model
 from etude.hf.families.registry import FAMILIES
 from etude.model.backbone import ModelInput

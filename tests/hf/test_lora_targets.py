@@ -8,8 +8,8 @@ import torch
 import transformers as hf
 
 import etude
-from etude.hf.export_peft import write_lora
-from etude.hf.lora_targets import apply_lora
+from etude.hf.peft.export_adapter import write_lora
+from etude.hf.peft.targets import apply_lora
 from etude.model.config import LoRA
 from etude.model.layout import Layout
 from etude.model.lora import LowRank

@@ -12,7 +12,7 @@ from test_families import NEWER
 
 import etude
 from etude.evaluation.likelihood import encode_requests, log_likelihoods
-from etude.hf.backend import HFModel
+from etude.hf.backend.model import HFModel
 from etude.model.layout import Layout
 from etude.testing.layouts import LayoutCheck
 from etude.testing.tiny import Case

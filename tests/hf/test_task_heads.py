@@ -12,7 +12,7 @@ from test_families import HF_BACKEND, LENGTHS, OWN, REAL, TOKENS
 import etude
 from etude.data.collate import collate_rows
 from etude.data.text.encode import EncodedText
-from etude.hf.backend import HFModel
+from etude.hf.backend.model import HFModel
 from etude.hf.export_model import write_model
 from etude.model.layers import Dropout
 

@@ -8,8 +8,8 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from etude.model.attention import PaddedMask, narrow_queries, repack
 from etude.model.layout import Layout
+from etude.model.masks import PaddedMask, narrow_queries, repack
 
 from support import as_exported, load_network, randomise, worst_relative_error
 

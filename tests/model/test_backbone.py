@@ -9,8 +9,8 @@ import transformers as hf
 
 from etude.assembly.defaults import derive_architecture
 from etude.config.schema import ModelConfig
-from etude.hf.backend import HFModel
-from etude.model import attention
+from etude.hf.backend.model import HFModel
+from etude.model import masks
 from etude.model.backbone import ModelInput, collect_aux_losses
 from etude.model.config import with_expert_options
 from etude.model.layout import Layout
@@ -73,8 +73,8 @@ def test_the_variable_length_mask_describes_the_same_attention(monkeypatch):
 
     model = transformer()
     padded = model(INPUTS).hidden_states
-    monkeypatch.setattr(attention, "has_varlen_kernel", lambda *_: True)
-    monkeypatch.setattr(attention, "attend_varlen", each_run_alone)
+    monkeypatch.setattr(masks, "has_varlen_kernel", lambda *_: True)
+    monkeypatch.setattr(masks, "attend_varlen", each_run_alone)
     torch.testing.assert_close(model(INPUTS).hidden_states, padded)
     assert calls == 2 * [[0, 4, 12, 14, 19]]
 

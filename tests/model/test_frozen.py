@@ -204,7 +204,7 @@ def test_a_loaded_model_stays_small_and_computes_in_fp32(name):
 def test_a_model_that_transformers_must_load_whole_stays_small_too(monkeypatch):
     save("gemma2")
     deferred = logits_of("start")
-    monkeypatch.setattr("etude.hf.backend_loading._load_deferred", lambda *_: None)
+    monkeypatch.setattr("etude.hf.backend.loading._load_deferred", lambda *_: None)
     network = etude.load("start", quiet=True).network
     assert {each.dtype for each in network.parameters() if each.ndim > 1} == {torch.bfloat16}
     assert torch.equal(logits_of("start"), deferred)

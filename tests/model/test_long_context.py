@@ -7,7 +7,7 @@ import transformers as hf
 import etude
 from etude.model.layout import Layout
 
-from bases import json_in, last_network, saved, small, tuning, weights_in, word_pieces
+from bases import edit_json, json_in, last_network, saved, small, tuning, weights_in, word_pieces
 from support import assert_same_bytes, train
 
 TOKENS = torch.randint(5, 30, (64,), generator=torch.Generator().manual_seed(0))
@@ -42,10 +42,12 @@ def assert_transformers_agrees(run, auto=hf.AutoModelForCausalLM):
 )
 def test_a_rotary_model_is_fine_tuned_on_its_longer_context(stories, kind, options, keys, expected):
     saved(small(kind, **SHORT, **options))
+    edit_json("start/tokenizer_config.json", model_max_length=16)
     result = train(tuning(stories, data__seq_len=None) | keys, "finetune")
     assert "seq_len: 64" in (result.folder / "config.yaml").read_text()
     config = assert_transformers_agrees(result.folder)
     assert (config.max_position_embeddings, config.rope_parameters) == (64, expected)
+    assert hf.AutoTokenizer.from_pretrained(result.folder / "model").model_max_length == 64
 
 
 def test_windowed_layers_keep_their_own_positions(stories):

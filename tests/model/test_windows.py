@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-from etude.model import attention
-from etude.model.attention import PaddedMask, SlidingWindowMask, choose_mask
+from etude.model import masks
 from etude.model.cache import KeyValueCache, SharedPrefixCache
 from etude.model.layout import Layout
+from etude.model.masks import PaddedMask, SlidingWindowMask, choose_mask
 
 LAYER = SimpleNamespace(index=0, scale=0.3, active_dropout=0.0)
 
@@ -67,8 +67,8 @@ def test_a_window_that_hides_nothing_needs_no_mask():
 
 def test_the_variable_length_kernel_gets_full_rows_and_the_window(monkeypatch):
     calls = []
-    monkeypatch.setattr(attention, "has_varlen_kernel", lambda *_: True)
-    monkeypatch.setattr(attention, "attend_varlen", lambda *given: calls.append(given[3:]) or given[0])
+    monkeypatch.setattr(masks, "has_varlen_kernel", lambda *_: True)
+    monkeypatch.setattr(masks, "attend_varlen", lambda *given: calls.append(given[3:]) or given[0])
     attend(Layout.of([9, 9], causal=True), 4, draw(18))
     [(bounds, *options)] = calls
     assert (bounds.tolist(), bounds.dtype, options) == ([0, 9, 18], torch.int32, [9, True, 0.0, 0.3, 4])

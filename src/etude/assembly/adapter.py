@@ -6,8 +6,8 @@ from etude.config.schema import Config, LoraConfig
 from etude.config.settings import to_settings, with_settings
 from etude.errors import ConfigError
 from etude.hf.import_model import SavedModel
-from etude.hf.import_peft import AdapterModel
-from etude.hf.lora_targets import choose_targets, parameters_by_short_name
+from etude.hf.peft.import_adapter import AdapterModel
+from etude.hf.peft.targets import choose_targets, parameters_by_short_name
 from etude.hf.tensor_files import format_names
 from etude.utils.formatting import shell_quote
 from etude.utils.logging import logger

@@ -22,7 +22,7 @@ from etude.data.dataset import Dataset, DatasetBuilder
 from etude.distributed.device import find_device
 from etude.errors import ConfigError, DataError, ModelError
 from etude.hf.import_model import SavedModel
-from etude.hf.import_peft import AdapterModel, StartingAdapter
+from etude.hf.peft.import_adapter import AdapterModel, StartingAdapter
 from etude.hf.pretrained import Pretrained, upgrade_saved_configs
 from etude.hf.task_config import read_task_config
 from etude.model.config import LoRA

@@ -21,16 +21,17 @@ from etude.config.settings import validate_stored
 from etude.data.text.tokenizer import NoTokenizer, Tokenizer
 from etude.distributed.device import find_device
 from etude.errors import ConfigError, ModelError, error_context
-from etude.hf.backend_loading import check_size
+from etude.hf.backend.loading import check_size
+from etude.hf.backend.widened_weights import widen_in_passes
 from etude.hf.convert import export_config, export_tensors, network_from_config
 from etude.hf.download import GENERATION_FILE, is_adapter
 from etude.hf.export_model import write_inherited_files, write_model
 from etude.hf.families.registry import is_headless, read_kind, reads_audio, why_not_native
 from etude.hf.import_model import HubFormatModel, SavedModel, check_config
-from etude.hf.import_peft import AdapterModel
 from etude.hf.inheritance import read_inherited, with_inherited
 from etude.hf.limits import DIMENSION, FRACTION
-from etude.hf.lora_targets import apply_lora
+from etude.hf.peft.import_adapter import AdapterModel
+from etude.hf.peft.targets import apply_lora
 from etude.hf.pretrained import Pretrained
 from etude.hf.task_config import build_cloze_head
 from etude.hf.tensor_files import (
@@ -41,7 +42,6 @@ from etude.hf.tensor_files import (
     unused_tensors_warning,
 )
 from etude.hf.tokenizer import read_tokenizer
-from etude.hf.widened_weights import widen_in_passes
 from etude.inference.model import Model
 from etude.model import frozen
 from etude.model.config import LoRA, TransformerConfig

@@ -22,11 +22,12 @@ from etude.distributed.device import DTYPES, compute_dtype, find_device
 from etude.distributed.layouts import gather_dtype
 from etude.distributed.model_parallel import reconcile_gradients
 from etude.errors import ConfigError
-from etude.hf.widened_weights import widen_in_passes
-from etude.model.attention import AttentionContext, VarlenMask
+from etude.hf.backend.widened_weights import widen_in_passes
+from etude.model.attention import AttentionContext
 from etude.model.frozen import find_frozen_matrices, match_saved_dtypes
 from etude.model.layers import SparseMLP
 from etude.model.lazy_weights import materialize, swap_values
+from etude.model.masks import VarlenMask
 from etude.model.networks import Network
 from etude.model.transformer import Block
 

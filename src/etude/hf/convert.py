@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from etude.errors import ModelError
-from etude.hf.backend import HFModel
-from etude.hf.backend_loading import LoadReport, check_block_index
+from etude.hf.backend.loading import LoadReport, check_block_index
+from etude.hf.backend.model import HFModel
 from etude.hf.families.base import FOLDER_FIELDS, Family
 from etude.hf.families.registry import FAMILIES, find_export_family, is_headless, read_kind, why_not_native
 from etude.hf.task_config import read_task_config, with_task_config

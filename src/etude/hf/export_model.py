@@ -14,11 +14,12 @@ from torch import Size, Tensor
 
 from etude.data.text.tokenizer import GENERIC_CLASS, TEMPLATE_FILE, Tokenizer
 from etude.errors import ModelError
-from etude.hf.backend_loading import transformers_errors
+from etude.hf.backend.loading import read_backend_config, transformers_errors
 from etude.hf.convert import export_config, export_tensors
 from etude.hf.download import CONFIG_FILE, GENERATION_FILE, WEIGHTS_FILE
 from etude.hf.families.encoders import BERT
 from etude.hf.families.etude_only import SLICED_BERT
+from etude.hf.families.registry import FAMILIES, why_not_native
 from etude.hf.import_model import FORMAT
 from etude.hf.inheritance import PROCESSOR_FILES, to_id_list
 from etude.hf.task_config import write_cloze
@@ -55,7 +56,7 @@ def write_model(
         if name.endswith("_config") and isinstance(section, dict) and "dtype" in section:
             section["dtype"] = config["dtype"]
     files = {CONFIG_FILE: to_json(dict(sorted(config.items())))}
-    files |= tokenizer.with_max_length(network.seq_len).files()
+    files |= _with_longer_limit(tokenizer, network).with_max_length(network.seq_len).files()
     if network.kind == "causal":
         files[GENERATION_FILE] = to_json(_generation_config(network, tokenizer))
     write_inherited_files(folder, inheritance)
@@ -106,6 +107,18 @@ def export_tokenizer(network: Network, tokenizer: Tokenizer) -> Tokenizer:
     if reads_pairs and tokenizer.affixes == ([], []):
         return tokenizer.with_settings(tokenizer_class=GENERIC_CLASS)
     return tokenizer
+
+
+def _with_longer_limit(tokenizer: Tokenizer, network: Network) -> Tokenizer:
+    """Lift the length at which the tokenizer truncates, if the network reads further than its base did."""
+    base = network.inheritance.config if network.inheritance else {}
+    if "model_type" not in base or network.architecture.audio:
+        return tokenizer
+    saved = (
+        read_backend_config(base) if why_not_native(base) else FAMILIES[base["model_type"]].read_config(base)
+    )
+    is_longer = network.architecture.context > saved.context
+    return tokenizer.with_settings(model_max_length=network.architecture.context) if is_longer else tokenizer
 
 
 def _write_weights(

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import InputError, ModelError, first_line
-from etude.hf.backend import HFModel
+from etude.hf.backend.model import HFModel
 from etude.hf.convert import export_config
 from etude.hf.download import CONFIG_FILE
 from etude.hf.export_model import write_inherited_files

@@ -16,8 +16,8 @@ from etude.config.settings import validate_stored
 from etude.data.text.tokenizer import STOP_IDS, NoTokenizer, Tokenizer
 from etude.errors import ModelError, error_context
 from etude.hf import inheritance
-from etude.hf.backend import HFModel
-from etude.hf.backend_loading import INHERITANCE, find_tied_tensors, read_backend_config
+from etude.hf.backend.loading import INHERITANCE, find_tied_tensors, read_backend_config
+from etude.hf.backend.model import HFModel
 from etude.hf.convert import canonical_names, check_depth, import_tensors, network_from_config
 from etude.hf.download import (
     CONFIG_FILE,

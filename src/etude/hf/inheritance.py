@@ -17,7 +17,7 @@ import torch
 
 from etude.config.settings import validate_stored
 from etude.errors import ModelError
-from etude.hf.backend_loading import INHERITANCE
+from etude.hf.backend.loading import INHERITANCE
 from etude.hf.download import GENERATION_FILE, PICKLE_FILE, WEIGHTS_FILE, is_plain_filename
 from etude.hf.families.registry import find_tower_tensors
 from etude.hf.tensor_files import LazyTensor, is_mtp_tensor, name_suffix, open_tensors

@@ -16,9 +16,8 @@ from etude.config.schema import BACKEND_FAMILY, ModelConfig
 from etude.data.labelled.saved_head import match_head_rows
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, ModelError, error_context
-from etude.hf.backend import HFModel
-from etude.hf.backend_context import read_backend_rotary, with_backend_context
-from etude.hf.backend_loading import (
+from etude.hf.backend.context import read_backend_rotary, with_backend_context
+from etude.hf.backend.loading import (
     INHERITANCE,
     LoadReport,
     is_multimodal,
@@ -26,6 +25,7 @@ from etude.hf.backend_loading import (
     read_backend_config,
     with_dropout,
 )
+from etude.hf.backend.model import HFModel
 from etude.hf.convert import import_tensors
 from etude.hf.download import WEIGHTS_FILE
 from etude.hf.families.base import Family

@@ -13,7 +13,7 @@ from torch import Tensor
 from etude.data.text.masking import MASKS, InfillTokens
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import DataError
-from etude.hf.backend_cache import OwnCache
+from etude.hf.backend.cache import OwnCache
 from etude.model.backbone import ModelInput
 from etude.model.cache import AppendingCache, KeyValueCache
 from etude.model.layout import Layout

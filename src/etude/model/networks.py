@@ -2,7 +2,7 @@
 
 This file has the base classes, the language models, and what a network may carry beside them: a base model's
 inheritance, and a cloze task. `heads.py` has the networks for labelling tasks and for audio, and
-`hf/backend.py` those that run on the transformers backend.
+`hf/backend/` those that run on the transformers backend.
 """
 
 from abc import ABC, abstractmethod

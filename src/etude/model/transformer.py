@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from etude.model.attention import Attention, AttentionContext, QueriesAndKeys, RelativePositions, choose_mask
+from etude.model.attention import Attention, AttentionContext, QueriesAndKeys, RelativePositions
 from etude.model.backbone import Capabilities, ModelInput, ModelOutput, report_aux_losses
 from etude.model.cache import Cache, XLMemory
 from etude.model.config import TransformerConfig
@@ -28,6 +28,7 @@ from etude.model.layers import (
     sinusoids,
 )
 from etude.model.layout import Layout, select
+from etude.model.masks import choose_mask
 from etude.model.rotary import Rotary
 from etude.model.supernet import call_sliced
 from etude.ops.rotary import Rotation

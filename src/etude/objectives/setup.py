@@ -21,8 +21,8 @@ from etude.data.text.token_store import TokenView
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError
 from etude.hf.families.registry import adapt_to_kind
-from etude.hf.import_peft import StartingAdapter
-from etude.hf.lora_targets import apply_lora
+from etude.hf.peft.import_adapter import StartingAdapter
+from etude.hf.peft.targets import apply_lora
 from etude.hf.pretrained import Pretrained
 from etude.hf.task_config import read_task_config
 from etude.model.config import LoRA, TaskConfig, TransformerConfig

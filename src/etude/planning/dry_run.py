@@ -19,7 +19,7 @@ from etude.distributed.context import DistributedContext
 from etude.distributed.device import configure_torch, find_device
 from etude.distributed.parallelize import ParallelModel, repeated_blocks
 from etude.errors import EtudeError
-from etude.hf.widened_weights import widen_in_passes
+from etude.hf.backend.widened_weights import widen_in_passes
 from etude.model.attention import AttentionContext
 from etude.model.lazy_weights import swap_values
 from etude.model.transformer import Transformer

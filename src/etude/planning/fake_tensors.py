@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from etude.hf.widened_weights import Widened
+from etude.hf.backend.widened_weights import Widened
 
 _MAX_REAL_BYTES = 2**24  # a larger result is fake, even if its inputs are real
 _MIN_REGION_BYTES = 2**28

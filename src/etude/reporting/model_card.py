@@ -23,11 +23,11 @@ from etude.config.recipes import built_in_recipes, load_recipe
 from etude.config.settings import DATA_KEYS, FREE_KEYS, Settings
 from etude.config.yaml_io import to_yaml
 from etude.errors import InputError
-from etude.hf.backend_loading import read_backend_config
+from etude.hf.backend.loading import read_backend_config
 from etude.hf.convert import export_config
-from etude.hf.export_peft import LORA_FOLDER
 from etude.hf.families.registry import FAMILIES, has_stock_class, is_headless, read_kind, why_not_native
 from etude.hf.import_model import read_model_config
+from etude.hf.peft.export_adapter import LORA_FOLDER
 from etude.hf.task_config import read_task_config
 from etude.hf.tensor_files import LazyTensor, open_tensors, open_weights
 from etude.model.config import CHOICE

@@ -19,8 +19,8 @@ from etude.distributed.device import compute_dtype
 from etude.evaluation.result import EvalResult
 from etude.hf.convert import export_config
 from etude.hf.export_model import default_export_dtype, export_tokenizer, write_model
-from etude.hf.export_peft import LORA_FOLDER, write_lora
 from etude.hf.inheritance import with_inherited
+from etude.hf.peft.export_adapter import LORA_FOLDER, write_lora
 from etude.hf.tensor_files import LazyTensor
 from etude.model.lazy_weights import set_values
 from etude.objectives.base import MODEL_FILE, Calibrated, Objective, Tensors

@@ -15,8 +15,8 @@ from etude.errors import ConfigError, ModelError, suggest
 from etude.hf.convert import export_config
 from etude.hf.export_model import default_export_dtype, export_tokenizer, extract_sub_model, write_model
 from etude.hf.export_onnx import write_onnx
-from etude.hf.export_peft import LORA_FOLDER, copy_lora, write_lora
 from etude.hf.import_model import SavedModel, read_model_config
+from etude.hf.peft.export_adapter import LORA_FOLDER, copy_lora, write_lora
 from etude.model.supernet import Shape
 from etude.reporting.model_card import Provenance, copy_users_card, write_card
 from etude.runs.run_folder import RunFolder

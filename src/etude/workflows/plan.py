@@ -21,10 +21,10 @@ from etude.config.settings import Settings, build_section, to_settings, with_set
 from etude.distributed.layouts import describe_layout
 from etude.distributed.parallelize import check_device_support
 from etude.errors import ConfigError, InputError
-from etude.hf.backend import HFModel
+from etude.hf.backend.model import HFModel
 from etude.hf.import_model import HubFormatModel
-from etude.hf.import_peft import AdapterModel
 from etude.hf.inheritance import read_inherited
+from etude.hf.peft.import_adapter import AdapterModel
 from etude.model.frozen import find_frozen_matrices, match_saved_dtypes, quantize
 from etude.model.networks import Network
 from etude.objectives.base import Objective

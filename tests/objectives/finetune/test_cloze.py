@@ -14,7 +14,7 @@ from etude.data.collate import ScoredInputs
 from etude.data.io.columns import ColumnChoice
 from etude.data.io.rows import Row
 from etude.data.text.masking import Span
-from etude.hf.backend import HFModel
+from etude.hf.backend.model import HFModel
 from etude.model.lazy_weights import materialize
 from etude.objectives.finetune.cloze import cloze_losses
 from etude.tasks.cloze import Blank, ClozeOptions, Pattern, find_cloze_task

@@ -8,5 +8,5 @@ transformer to the config fields and module names of an architecture in `transfo
 3. Add a tiny config to `OWN` in `tests/hf/test_families.py`, which compares its outputs with `transformers`'.
 
 If its mathematics is new, first give `TransformerConfig` an option for that, with its range in `hf/limits.py`
-if a config field sets it. An architecture without a family still trains, on the backend in `hf/backend.py`.
+if a config field sets it. An architecture without a family still trains, on the backend in `hf/backend/`.
 """

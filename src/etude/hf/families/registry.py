@@ -6,7 +6,7 @@ from typing import Any
 
 from etude.config.schema import ModelConfig
 from etude.errors import ConfigError, suggest
-from etude.hf.backend_loading import language_kind
+from etude.hf.backend.loading import language_kind
 from etude.hf.families.base import CUSTOM_PREFIX, Family
 from etude.hf.families.decoders import (
     GEMMA3_TEXT,

@@ -18,12 +18,12 @@ import torch
 from torch import Tensor
 
 from etude.errors import ModelError, first_line
-from etude.hf.backend_attention import install_attention
-from etude.hf.backend_cache import OwnCache
-from etude.hf.backend_head import adopt_output_layer, list_logit_rules, without_output_layer
-from etude.hf.backend_loading import find_text_model, transformers_errors
-from etude.hf.backend_miniature import ORDINARY_TOKENS, build_miniature
-from etude.hf.backend_passes import Passes, Shortcuts
+from etude.hf.backend.attention import install_attention
+from etude.hf.backend.cache import OwnCache
+from etude.hf.backend.head import adopt_output_layer, list_logit_rules, without_output_layer
+from etude.hf.backend.loading import find_text_model, transformers_errors
+from etude.hf.backend.miniature import ORDINARY_TOKENS, build_miniature
+from etude.hf.backend.passes import Passes, Shortcuts
 from etude.model.attention import AttentionContext
 from etude.model.backbone import ModelInput
 from etude.model.cache import KeyValueCache

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from etude.hf.backend_loading import count_heads
+from etude.hf.backend.loading import count_heads
 
 
 class OwnCache:

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from etude.errors import ModelError
-from etude.hf.lora_targets import (
+from etude.hf.peft.config import PeftConfig
+from etude.hf.peft.targets import (
     STACK_PARTS,
     body_stem,
     factor_prefixes,
@@ -22,7 +23,6 @@ from etude.hf.lora_targets import (
     saved_name_shortener,
     short_name,
 )
-from etude.hf.peft_config import PeftConfig
 from etude.hf.tensor_files import LazyTensor, is_in_a_block, without_constants
 from etude.model.lazy_weights import Source
 from etude.model.lora import lora_scale

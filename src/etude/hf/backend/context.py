@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any, get_args
 
-from etude.hf.backend_loading import to_hf_config, transformers_errors
+from etude.hf.backend.loading import to_hf_config, transformers_errors
 from etude.hf.families.converters import FULL, read_rotary, write_rotary
 from etude.model.config import TransformerConfig
 from etude.model.rotary import RopeType, Rotary

@@ -17,10 +17,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from etude.errors import ModelError
-from etude.hf.backend_loading import count_heads
-from etude.model.attention import AttentionContext, choose_mask
+from etude.hf.backend.loading import count_heads
+from etude.model.attention import AttentionContext
 from etude.model.cache import Cache
 from etude.model.layout import Layout
+from etude.model.masks import choose_mask
 
 _NAME = "etude"
 _HEAD_DIM = re.compile(r"head_(dim|size)$|kv_channels")

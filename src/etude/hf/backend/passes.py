@@ -15,8 +15,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from etude.errors import DataError
-from etude.hf.backend_attention import attending, find_head_dim
-from etude.hf.backend_head import LogitRule
+from etude.hf.backend.attention import attending, find_head_dim
+from etude.hf.backend.head import LogitRule
 from etude.model.backbone import ModelInput, embedding_as
 from etude.model.cache import Cache
 from etude.model.layout import Layout, select

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from etude.errors import ModelError
-from etude.hf.backend_loading import (
+from etude.hf.backend.loading import (
     build_hf_model,
     count_heads,
     find_text_model,

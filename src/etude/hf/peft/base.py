@@ -19,8 +19,8 @@ from etude.hf.download import (
     find_file,
 )
 from etude.hf.import_model import HubFormatModel, SavedModel, check_config, load_network, untied
-from etude.hf.lora_targets import body_prefix, parameters_by_short_name
-from etude.hf.peft_tensors import AdapterTensors, Edit
+from etude.hf.peft.targets import body_prefix, parameters_by_short_name
+from etude.hf.peft.tensors import AdapterTensors, Edit
 from etude.hf.task_config import CLOZE_FILE, PROMPTS_FILE
 from etude.hf.tensor_files import LazyTensor, write_tensors
 from etude.hf.tokenizer import load_tokenizer

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from etude.config.schema import BACKEND_FAMILY
 from etude.config.settings import validate_stored
 from etude.errors import EtudeError, ModelError, first_line
-from etude.hf.backend_deferred import defer_stand_ins, make_stand_ins, parameters_on_meta
+from etude.hf.backend.deferred import defer_stand_ins, make_stand_ins, parameters_on_meta
 from etude.hf.limits import FINITE, validate_option
 from etude.hf.task_config import CLASS_ENDINGS, read_task_config
 from etude.hf.tensor_files import (

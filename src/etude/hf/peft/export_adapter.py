@@ -17,7 +17,8 @@ from etude.errors import ModelError
 from etude.hf.convert import export_config, export_tensors, modules_by_hf_name
 from etude.hf.download import ADAPTER_CONFIG, ADAPTER_WEIGHT_FORMATS
 from etude.hf.families.registry import find_export_family
-from etude.hf.lora_targets import (
+from etude.hf.peft.config import OWN_FILE, POSITIONS, QUANTIZE, PeftConfig, read_positions
+from etude.hf.peft.targets import (
     as_loaded,
     body_prefix,
     factor_prefixes,
@@ -25,8 +26,7 @@ from etude.hf.lora_targets import (
     parameters_by_short_name,
     short_name,
 )
-from etude.hf.peft_config import OWN_FILE, POSITIONS, QUANTIZE, PeftConfig, read_positions
-from etude.hf.peft_tensors import PREFIX, ROWS
+from etude.hf.peft.tensors import PREFIX, ROWS
 from etude.hf.task_config import read_task_config, with_task_config, write_cloze
 from etude.hf.tensor_files import LazyTensor, open_tensors, write_tensors
 from etude.model.frozen import is_quantized

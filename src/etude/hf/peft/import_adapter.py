@@ -25,10 +25,10 @@ from etude.hf.download import (
 )
 from etude.hf.export_model import write_model
 from etude.hf.import_model import HubFormatModel, SavedModel, check_config
-from etude.hf.lora_targets import apply_lora, find_targets, parameters_by_short_name, short_name
-from etude.hf.peft_base import AdaptedBase
-from etude.hf.peft_config import OWN_FILE, POSITIONS, QUANTIZE, PeftConfig, read_positions, with_positions
-from etude.hf.peft_tensors import AdapterTensors
+from etude.hf.peft.base import AdaptedBase
+from etude.hf.peft.config import OWN_FILE, POSITIONS, QUANTIZE, PeftConfig, read_positions, with_positions
+from etude.hf.peft.targets import apply_lora, find_targets, parameters_by_short_name, short_name
+from etude.hf.peft.tensors import AdapterTensors
 from etude.hf.task_config import CLASS_ENDINGS, read_task_config, with_task_config
 from etude.hf.tensor_files import LazyTensor, open_tensors
 from etude.model.config import LoRA, TaskConfig

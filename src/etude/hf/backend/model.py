@@ -1,6 +1,6 @@
 """The transformers backend: any causal or masked architecture that Etude has no native family for.
 
-It runs the `transformers` model itself, with whichever of Etude's shortcuts `backend_probe.py` finds to give
+It runs the `transformers` model itself, with whichever of Etude's shortcuts `probe.py` finds to give
 the plain result: Etude's attention, the fused loss and a cache.
 """
 
@@ -13,9 +13,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from etude.errors import ModelError
-from etude.hf.backend_attention import install_attention
-from etude.hf.backend_head import adopt_output_layer, without_output_layer
-from etude.hf.backend_loading import (
+from etude.hf.backend.attention import install_attention
+from etude.hf.backend.head import adopt_output_layer, without_output_layer
+from etude.hf.backend.loading import (
     LoadReport,
     build_hf_model,
     check_reads_text_alone,
@@ -25,8 +25,8 @@ from etude.hf.backend_loading import (
     read_backend_config,
     transformers_errors,
 )
-from etude.hf.backend_passes import Passes, Shortcuts
-from etude.hf.backend_probe import ATTENTION, CACHE, FUSED_LOSS, find_experts_per_token, find_shortcuts
+from etude.hf.backend.passes import Passes, Shortcuts
+from etude.hf.backend.probe import ATTENTION, CACHE, FUSED_LOSS, find_experts_per_token, find_shortcuts
 from etude.model.backbone import (
     Backbone,
     Capabilities,

@@ -1,0 +1,1 @@
+"""LoRA adapters in the format of `peft`: which layers they target, and reading and writing their folders."""
