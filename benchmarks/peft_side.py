@@ -1,7 +1,6 @@
 """QLoRA as `peft` and `bitsandbytes` do it, in a plain loop: `python -m benchmarks.peft_side JOB_JSON`."""
 
 import json
-import random
 import sys
 from pathlib import Path
 from typing import Any
@@ -64,10 +63,9 @@ def score(model: Any, examples: list[Example]) -> float:
 
 
 def train(model: Any, examples: list[Example], batch_size: int, rates: list[float]) -> None:
-    """Train for one epoch at each step's learning rate, a row at a time, so that nothing is padded."""
+    """Train on the rows in order at each step's learning rate, one at a time, so that nothing is padded."""
     weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(weights, weight_decay=0.01)
-    examples = random.Random(0).sample(examples, len(examples))
     model.train()
     for start, lr in zip(range(0, len(examples), batch_size), rates, strict=True):
         optimizer.param_groups[0]["lr"] = lr

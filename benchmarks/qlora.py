@@ -5,15 +5,20 @@ import json
 import tempfile
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import peft
 import torch
 import transformers
+from safetensors.torch import load_file
 
 import etude
 from benchmarks import peft_side
 from benchmarks.process import machine
+from etude.assembly.build import load_run_inputs
 from etude.data.io.tables import read_table
+from etude.hf.peft.export_adapter import write_lora
+from etude.runs.run_folder import RunFolder
 from etude.testing.comparing import assert_same_bytes
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -31,6 +36,20 @@ def write_chats(table: Path, path: Path, rows: int) -> Path:
     return path
 
 
+def start_alike(run: Path, model: Any, rows: list[peft_side.Example]) -> list[peft_side.Example]:
+    """Give peft's model the random factors that the run began with, and return its rows in the run's order.
+
+    Over so few steps, either would move the loss by more than the two implementations do.
+    """
+    objective = load_run_inputs(RunFolder(run).config(), {}).build_objective(starting=True)
+    (folder := run.with_name("untrained")).mkdir()
+    write_lora(folder, objective.networks()["model"], objective.tokenizer)
+    loading = peft.set_peft_model_state_dict(model, load_file(folder / "adapter_model.safetensors"))
+    assert not loading.unexpected_keys
+    by_tokens, feed = {tuple(row[0]): row for row in rows}, objective.splits().train
+    return [by_tokens[tuple(feed[at].ids.tolist())] for at in range(len(rows))]
+
+
 def compare(train: Path, valid: Path, folder: Path) -> None:
     settings = {
         "model": {"pretrained": MODEL, "quantize": "nf4", "lora": {"rank": RANK}},
@@ -46,15 +65,13 @@ def compare(train: Path, valid: Path, folder: Path) -> None:
     start, ours = run.verdict.start["valid/loss"], run.metrics["valid/loss"]
     print(f"  Etude: from {start:.4f} to {ours:.4f} in {run.steps} steps", flush=True)
 
-    torch.manual_seed(0)
     held_out, model = (
         peft_side.read_chats(valid, MODEL),
         peft_side.add_lora(peft_side.load_in_nf4(MODEL), RANK),
     )
+    rows = start_alike(run.folder, model, peft_side.read_chats(train, MODEL))
     start = peft_side.score(model, held_out)
-    peft_side.train(
-        model, peft_side.read_chats(train, MODEL), BATCH_SIZE, list(run.curve("train/lr").values())
-    )
+    peft_side.train(model, rows, BATCH_SIZE, list(run.curve("train/lr").values()))
     theirs = peft_side.score(model, held_out)
     print(f"  peft: from {start:.4f} to {theirs:.4f}; Etude's differs by {ours - theirs:+.4f}", flush=True)
 

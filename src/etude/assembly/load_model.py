@@ -6,8 +6,6 @@
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -23,9 +21,9 @@ from etude.distributed.device import find_device
 from etude.errors import ConfigError, ModelError, error_context
 from etude.hf.backend.loading import check_size
 from etude.hf.backend.widened_weights import widen_in_passes
-from etude.hf.convert import export_config, export_tensors, network_from_config
+from etude.hf.convert import export_config, network_from_config
 from etude.hf.download import GENERATION_FILE, is_adapter
-from etude.hf.export_model import write_inherited_files, write_model
+from etude.hf.export_model import ConvertedModel, write_inherited_files
 from etude.hf.families.registry import is_headless, read_kind, reads_audio, why_not_native
 from etude.hf.import_model import HubFormatModel, SavedModel, check_config
 from etude.hf.inheritance import read_inherited, with_inherited
@@ -141,20 +139,7 @@ class _Description:
     cloze: dict[str, Any] | None = None
 
 
-class _InCheckpoint(SavedModel):
-    """A model that a training checkpoint holds, which gets the Hugging Face format by being exported."""
-
-    def tensors(self) -> dict[str, LazyTensor]:
-        return export_tensors(self.network())
-
-    @contextmanager
-    def as_folder(self) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(prefix="etude-", ignore_cleanup_errors=True) as folder:
-            write_model(Path(folder), self.network(), self.tokenizer(), torch.float32)
-            yield Path(folder)
-
-
-class _CheckpointModel(_InCheckpoint):
+class _CheckpointModel(ConvertedModel):
     """The main network of a training checkpoint, as a saved model."""
 
     def config(self) -> dict[str, Any]:
@@ -264,7 +249,7 @@ def _find_generator(path: Path) -> SavedModel | None:
 
 
 @dataclass(frozen=True)
-class _CheckpointGenerator(_InCheckpoint):
+class _CheckpointGenerator(ConvertedModel):
     """ELECTRA's generator inside a training checkpoint, as a saved model."""
 
     checkpoint: Checkpoint

@@ -3,7 +3,9 @@
 An export's config, generation config and tokenizer are its base model's, but for what training changed.
 """
 
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,7 +22,7 @@ from etude.hf.download import CONFIG_FILE, GENERATION_FILE, WEIGHTS_FILE
 from etude.hf.families.encoders import BERT
 from etude.hf.families.etude_only import SLICED_BERT
 from etude.hf.families.registry import FAMILIES, why_not_native
-from etude.hf.import_model import FORMAT
+from etude.hf.import_model import FORMAT, SavedModel
 from etude.hf.inheritance import PROCESSOR_FILES, to_id_list
 from etude.hf.task_config import write_cloze
 from etude.hf.tensor_files import LazyTensor, name_suffix, write_tensors
@@ -35,6 +37,19 @@ from etude.utils.files import to_json, write_files
 # What a dtype must allow a regression's outputs, in standard deviations of the target.
 _MIN_VALUES_PER_DEVIATION = 20
 _MAX_DEVIATIONS_FROM_MEAN = 10
+
+
+class ConvertedModel(SavedModel):
+    """A model that is kept in another form, and gets the Hugging Face format by being exported."""
+
+    def tensors(self) -> dict[str, LazyTensor]:
+        return export_tensors(self.network())
+
+    @contextmanager
+    def as_folder(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(prefix="etude-", ignore_cleanup_errors=True) as folder:
+            write_model(Path(folder), self.network(), self.tokenizer(), torch.float32)
+            yield Path(folder)
 
 
 def write_model(

@@ -1,9 +1,7 @@
 """A LoRA adapter in `peft`'s format as a saved model: its base, with the adapter beside it and unmerged."""
 
 import hashlib
-import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -15,7 +13,7 @@ from torch import Tensor
 from etude.config.settings import validate_stored
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ModelError, error_context
-from etude.hf.convert import export_config, export_tensors, network_from_config
+from etude.hf.convert import export_config, network_from_config
 from etude.hf.download import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHT_FORMATS,
@@ -23,7 +21,7 @@ from etude.hf.download import (
     WEIGHT_FORMATS,
     find_file,
 )
-from etude.hf.export_model import write_model
+from etude.hf.export_model import ConvertedModel
 from etude.hf.import_model import HubFormatModel, SavedModel, check_config
 from etude.hf.peft.base import AdaptedBase
 from etude.hf.peft.config import OWN_FILE, POSITIONS, QUANTIZE, PeftConfig, read_positions, with_positions
@@ -43,22 +41,13 @@ from etude.utils.rng import Stream
 
 
 @dataclass(frozen=True)
-class AdapterModel(SavedModel):
+class AdapterModel(ConvertedModel):
     """An adapter's folder on disk or on the hub. Its `tensors` are merged, and its `network` is not."""
 
     find_base: Callable[[str], SavedModel]
 
     def config(self) -> dict[str, Any]:
         return self.adapted_base.config()
-
-    def tensors(self) -> dict[str, LazyTensor]:
-        return export_tensors(self.network())
-
-    @contextmanager
-    def as_folder(self) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(prefix="etude-", ignore_cleanup_errors=True) as folder:
-            write_model(Path(folder), self.network(), self.tokenizer(), torch.float32)
-            yield Path(folder)
 
     def network(self, headless: bool = False) -> Network:
         return self._with_products(self.adapted_base.network(headless))
