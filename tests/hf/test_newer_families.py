@@ -211,3 +211,34 @@ def test_an_onnx_classifier_keeps_its_windows_on_rows_longer_than_those_it_was_t
     [logits] = session.run(None, {each.name: given[each.name].numpy() for each in session.get_inputs()})
     expected = hf.AutoModelForSequenceClassification.from_pretrained(run / "model")(ids).logits
     torch.testing.assert_close(torch.from_numpy(logits), expected, atol=1e-4, rtol=0)
+
+
+def test_a_token_for_images_that_a_text_model_has_no_row_for_is_left_out(stories):
+    tokenizer = byte_level()
+    base = start("gemma3", vocab_size=len(tokenizer))
+    tokenizer = hf.AutoTokenizer.from_pretrained("start", extra_special_tokens={"image_token": "<image>"})
+    tokenizer.save_pretrained("start")
+    assert tokenizer.image_token_id == base.config.vocab_size
+    assert etude.load("start", quiet=True).tokenizer.vocab_size == base.config.vocab_size
+    run = train(tuning(stories, model__lora__rank=2), "finetune").folder
+    assert len(hf.AutoTokenizer.from_pretrained(run / "model")) == base.config.vocab_size
+    adapted = peft.PeftModel.from_pretrained(base, run / "adapter")
+    torch.testing.assert_close(each_row_alone(adapted), in_one_batch(last_network(run)), atol=1e-4, rtol=0)
+
+
+def test_a_mistral_with_types_of_layers_is_a_ministral():
+    start("mistral", head_dim=8)
+    edit_json("start/config.json", layer_types=["sliding_attention", "full_attention"])
+    expected = each_row_alone(hf.AutoModelForCausalLM.from_pretrained("start"))
+    torch.testing.assert_close(in_one_batch(load_network("start")), expected, atol=1e-4, rtol=0)
+
+
+def test_a_model_that_was_saved_quantized_is_refused_for_training_and_export(stories):
+    start("llama3", hidden_size=64, intermediate_size=64)
+    nf4 = hf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    hf.AutoModelForCausalLM.from_pretrained("start", quantization_config=nf4).save_pretrained("packed")
+    byte_level().save_pretrained("packed")
+    with pytest.raises(etude.ModelError, match="saved quantized"):
+        train(tuning(stories, model__pretrained="packed", model__lora__rank=2), "finetune")
+    with pytest.raises(etude.ModelError, match="saved quantized"):
+        etude.export("packed", "copy", quiet=True)

@@ -14,8 +14,10 @@ from peft import PeftModel
 
 import etude
 from etude.errors import ConfigError, InputError
+from etude.extend import Causal
 from etude.model.backbone import ModelInput
 from etude.model.layout import Layout
+from etude.model.networks import CausalLM
 from etude.ops.storage import import_bitsandbytes, is_nf4
 
 import bases
@@ -294,7 +296,7 @@ def test_the_card_of_a_quantized_classifiers_adapter_loads_the_model_that_was_tr
     monkeypatch.chdir("run/adapter")
     import_bitsandbytes()
     code, names = re.search(r"```python\n(.*?)```", Path("README.md").read_text(), re.DOTALL)[1], {}
-    exec(code.replace("(base, ", "(base, dtype='float32', "), names)
+    exec(code.replace("(base, config=", "(base, dtype='float32', config="), names)
     ours = network.scores(ModelInput(Layout.of([len(TOKENS)], causal=False), TOKENS))[0]
     assert_close(their_logits(names["model"]), ours.detach())
 
@@ -316,4 +318,38 @@ def test_a_quantized_encoder_exports_to_onnx(stories):
     (states,) = session.run(None, {each.name: given[each.name].numpy() for each in session.get_inputs()})
     assert_close(
         torch.from_numpy(states), hf.AutoModel.from_pretrained("exact")(**given).last_hidden_state.detach()
+    )
+
+
+class KeepsAnAverage(Causal):
+    def __init__(self, setup):
+        super().__init__(setup)
+        self.average = setup.main_network(CausalLM).requires_grad_(False)
+
+
+def test_a_network_that_an_objective_may_update_by_hand_is_in_fp32(stories):
+    save("llama")
+    run = tune(stories, {"objective.name": "test_frozen:KeepsAnAverage"})
+    averages = {
+        each.dtype for name, each in load_tensors(run, "weights").items() if name.startswith("average")
+    }
+    assert averages == {torch.float32}
+
+
+def test_the_adapter_of_quantized_experts_on_the_backend_is_whole(stories):
+    save("mixtral")
+    run = tune(stories, LORA | NF4 | BACKEND | {"model.lora.targets": ["experts"]})
+    torch.testing.assert_close(
+        logits_of(run.folder / "adapter"), logits_of(find_checkpoint(run)), atol=1e-4, rtol=0
+    )
+
+
+def test_an_adapter_on_an_unfinished_run_keeps_the_weights_that_it_was_trained_on(tiny, stories):
+    settings = tiny | {"out": "base", "data.seq_len": 32, "checkpoint.keep": 0}
+    train(settings | {"train.stop_at": 1})
+    tune(stories, LORA | {"model.pretrained": "base", "train.stop_at": 1})
+    train(settings)
+    run = tune(stories, LORA | {"model.pretrained": "base"})
+    torch.testing.assert_close(
+        logits_of(run.folder / "adapter"), logits_of(find_checkpoint(run)), atol=1e-4, rtol=0
     )

@@ -1,5 +1,9 @@
 """Training a model beyond the context that it had, and exporting it so that `transformers` agrees."""
 
+import contextlib
+import re
+from pathlib import Path
+
 import pytest
 import torch
 import transformers as hf
@@ -36,6 +40,8 @@ def assert_transformers_agrees(run, auto=hf.AutoModelForCausalLM):
         (hf.LlamaForCausalLM, {}, LONGER | {"model.rope_theta": 5e4}, PLAIN | {"rope_theta": 5e4}),
         (hf.LlamaForCausalLM, {}, LONGER | {"model.rope_factor": 1}, PLAIN),
         (hf.LlamaForCausalLM, {"rope_parameters": dict(LLAMA3)}, LONGER, LLAMA3 | {"factor": 8.0}),
+        (hf.LlamaForCausalLM, {"rope_parameters": dict(YARN)}, LONGER, YARN),
+        (hf.LlamaForCausalLM, {}, LONGER | {"model.rope_factor": 2}, YARN | {"factor": 2.0}),
         (hf.MistralForCausalLM, {"sliding_window": 8, "num_key_value_heads": 2}, LONGER, PLAIN),
         (hf.GPTNeoXForCausalLM, {"rotary_pct": 0.5}, LONGER, YARN | {"partial_rotary_factor": 0.5}),
     ],
@@ -130,3 +136,36 @@ def test_learned_positions_are_not_scored_beyond_their_table():
     saved(small(hf.GPT2LMHeadModel, **SHORT))
     with pytest.raises(etude.ConfigError, match=r"at most 16 tokens.*model\.max_positions"):
         etude.eval("start", "perplexity", {"text": ["The otter"]}, context=64, quiet=True)
+
+
+def test_layers_that_share_a_base_all_get_the_new_one(stories):
+    saved(
+        small(
+            hf.Olmo3ForCausalLM,
+            **SHORT,
+            sliding_window=4,
+            layer_types=["sliding_attention", "full_attention"],
+        )
+    )
+    config = assert_transformers_agrees(
+        train(tuning(stories, model__rope_theta=2e6) | LONGER, "finetune").folder
+    )
+    assert {own["rope_theta"] for own in config.rope_parameters.values()} == {2e6}
+
+
+def test_the_code_in_an_adapters_card_gives_the_trained_model(stories):
+    """The base's folder has the name of the run's merged model, which is nearer to the adapter."""
+    saved(small(hf.LlamaForCausalLM, **SHORT), folder="model")
+    edit_json("model/generation_config.json", eos_token_id=[2, 4])
+    keys = {"model.pretrained": "model", "model.lora.rank": 2}
+    run, names = train(tuning(stories) | keys | LONGER, "finetune").folder, {}
+    with contextlib.chdir(run / "adapter"):
+        exec(re.search(r"```python\n(.*?)```", Path("README.md").read_text(), re.DOTALL)[1], names)
+    trained = last_network(run).logits(TOKENS, Layout.of([64], causal=True))
+    torch.testing.assert_close(names["model"](TOKENS[None]).logits[0], trained, atol=1e-4, rtol=0)
+    assert (names["model"].generation_config.eos_token_id, names["tokenizer"].model_max_length) == (
+        [2, 4],
+        64,
+    )
+    with contextlib.chdir(run), pytest.raises(etude.ModelError, match="the run's own model"):
+        etude.load("adapter", quiet=True)

@@ -311,13 +311,18 @@ def test_a_save_that_an_abrupt_end_left_running_does_not_race_the_next_start(tin
 
     monkeypatch.setattr(checkpoint_writer, "sync_and_checksum", held)
     settings = tiny | {"out": "run", "checkpoint.every": 2}
-    if ending is SystemExit:
-        threading.Timer(1, may_finish.set).start()
+    join = threading.Thread.join
+
+    def join_a_held_save(thread, timeout=None):
+        if thread.name.startswith("save"):
+            may_finish.set()
+        join(thread, timeout)
+
+    monkeypatch.setattr(threading.Thread, "join", join_a_held_save)
     with pytest.raises(ending):
         train(settings, callbacks=EndsAbruptly(by_ctrl_c=ending is KeyboardInterrupt))
     # Only a second Ctrl-C does not wait for the save.
     assert checkpoint_steps("run") == ([2] if ending is SystemExit else [])
-    threading.Timer(0.5, may_finish.set).start()
     train(settings)
     events = History(Path("run/etude-history.jsonl")).events()
     assert [event["step"] for event in events if event["event"] == "started"] == [0, 2]

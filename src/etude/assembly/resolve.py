@@ -74,6 +74,7 @@ from etude.objectives.finetune.instruct import train_tokens_defaults
 from etude.objectives.registry import PRETRAINING_OBJECTIVES, find_objective
 from etude.runs.run_folder import RunFolder
 from etude.training.callbacks import build_callbacks
+from etude.utils.files import MANIFEST
 from etude.utils.logging import logger, silenced
 
 # The `model` keys that `model.pretrained` decides.
@@ -102,6 +103,9 @@ def resolve(recipe: Recipe, config: Config, builder: DatasetBuilder) -> tuple[Re
     saved, pretrained, pretraining = None, None, None
     if config.model.pretrained:
         saved = find_model(config.model.pretrained)
+        if config.model.lora.rank and (Path(saved.name) / MANIFEST).is_file():
+            # An adapter names its base, and an unfinished run's name will come to mean other weights.
+            config = with_settings(config, {"model.pretrained": str(Path(saved.name).absolute())})
         config = with_adapter_settings(config, recipe.typed, saved)
         config = with_settings(config, Pretrained(saved.config(), config.model).context_defaults())
         pretrained = Pretrained(saved.config(), config.model)

@@ -14,8 +14,9 @@ from etude.distributed.context import Meshes
 from etude.distributed.device import DTYPES
 from etude.distributed.layouts import fp32_layers
 from etude.distributed.model_parallel import apply_expert_parallel, apply_tensor_parallel
+from etude.errors import ConfigError
 from etude.model.lazy_weights import read_stored
-from etude.ops.storage import full_shape, is_compact
+from etude.ops.storage import full_shape, is_compact, is_nf4
 from etude.utils.dtensor import local_shard, slices_for_placements
 
 
@@ -108,6 +109,8 @@ class ModelSharder:
     ) -> None:
         """Apply FSDP. Without `parallel.shard` it has one shard, and so acts as DDP."""
         parallel, shards = self._parallel, mesh["shard"].size()
+        if any(map(is_nf4, unit.parameters())) and torch.__version__ < "2.13":
+            raise ConfigError("model.quantize needs PyTorch 2.13 in a layout that splits the weights.")
 
         def dimension(parameter: nn.Parameter) -> Shard:
             # Experts that do not divide evenly among the shards are split on dimension 1, if that does.

@@ -71,9 +71,7 @@ def write_model(
         if name.endswith("_config") and isinstance(section, dict) and "dtype" in section:
             section["dtype"] = config["dtype"]
     files = {CONFIG_FILE: to_json(dict(sorted(config.items())))}
-    files |= _with_longer_limit(tokenizer, network).with_max_length(network.seq_len).files()
-    if network.kind == "causal":
-        files[GENERATION_FILE] = to_json(_generation_config(network, tokenizer))
+    files |= tokenizer_files(network, tokenizer)
     write_inherited_files(folder, inheritance)
     template = tokenizer.settings.get("chat_template")
     if isinstance(template, str) and inheritance.inherited.files.keys() & PROCESSOR_FILES:
@@ -124,16 +122,20 @@ def export_tokenizer(network: Network, tokenizer: Tokenizer) -> Tokenizer:
     return tokenizer
 
 
-def _with_longer_limit(tokenizer: Tokenizer, network: Network) -> Tokenizer:
-    """Lift the length at which the tokenizer truncates, if the network reads further than its base did."""
-    base = network.inheritance.config if network.inheritance else {}
-    if "model_type" not in base or network.architecture.audio:
-        return tokenizer
-    saved = (
-        read_backend_config(base) if why_not_native(base) else FAMILIES[base["model_type"]].read_config(base)
-    )
-    is_longer = network.architecture.context > saved.context
-    return tokenizer.with_settings(model_max_length=network.architecture.context) if is_longer else tokenizer
+def tokenizer_files(network: Network, tokenizer: Tokenizer) -> dict[str, str]:
+    """Return the tokenizer's files, and a causal model's generation config.
+
+    The tokenizer truncates at what the network reads, unless it has a lower limit that still applies.
+    """
+    base, architecture = network.inheritance.config if network.inheritance else {}, network.architecture
+    if "model_type" in base and not architecture.audio:
+        read = read_backend_config if why_not_native(base) else FAMILIES[base["model_type"]].read_config
+        if architecture.context > read(base).context:
+            tokenizer = tokenizer.with_settings(model_max_length=architecture.context)
+    files = tokenizer.with_max_length(network.seq_len).files()
+    if network.kind == "causal":
+        files[GENERATION_FILE] = to_json(_generation_config(network, tokenizer))
+    return files
 
 
 def _write_weights(

@@ -124,6 +124,9 @@ class HubFormatModel(SavedModel):
     def network_for_export(self) -> Network:
         """Keep the poolers and heads that the network does not run: nothing trained, so they still fit."""
         network, config, tensors = self.network(), self.config(), self.tensors()
+        if isinstance(network, HFModel):
+            with error_context(self.name):
+                network.refuse_saved_quantization()
         inherited = inheritance.find_inherited(config, tensors, self.companion_file)
         spare = {name: tensors[name] for name in network.unused_tensors if name in tensors}
         spare = {name: tensor for name, tensor in spare.items() if tensor.dtype.is_floating_point}
@@ -139,6 +142,10 @@ class HubFormatModel(SavedModel):
         if reads_audio(config):
             return NoTokenizer()
         tokenizer, path = self._own_tokenizer(), self.companion_file(GENERATION_FILE)
+        image = tokenizer.special_token("image")
+        if image and tokenizer.special_id("image") == config.get("vocab_size"):
+            # The small Gemma 3 models share the large ones' tokenizer, but read no images and lack this row.
+            tokenizer = tokenizer.without_added_token(image)
         generation = read_json(path, ModelError) if path else inheritance.generation_fields(config)
         ends = generation.get("eos_token_id")
         if path is None and not isinstance(ends, list):
@@ -181,6 +188,8 @@ def read_model_config(folder: Path) -> dict[str, Any]:
     """Read and check a folder's config.json."""
     config = read_json(folder / CONFIG_FILE, ModelError)
     config.pop(INHERITANCE, None)
+    if config.get("model_type") == "mistral" and config.get("layer_types"):  # as `AutoConfig` reads it
+        config["model_type"] = "ministral"
     if family := FAMILIES.get(str(config.get("model_type"))):
         config = family.resolve_aliases(config)
     check_config(config, display_path(folder / CONFIG_FILE))

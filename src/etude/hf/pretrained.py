@@ -301,6 +301,7 @@ class Pretrained:
         else:
             with error_context(self.saved.name):
                 network, report = HFModel.from_saved(self.saved.as_folder(), config, kind)
+                network.refuse_saved_quantization()
                 if lacking := [name for name in report.new if _is_in_body(network, name)]:
                     raise ModelError(f"The weights lack {lacking[0]}, which config.json implies.")
             if isinstance(network, TaskNetwork):

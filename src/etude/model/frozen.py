@@ -19,8 +19,17 @@ from etude.utils.logging import logger
 
 
 def find_frozen_matrices(root: nn.Module, trains: bool = True) -> set[Tensor]:
-    """Return the weights that may keep their file's 16 bits. Unless `root` `trains`, all count as frozen."""
+    """Return the weights that may keep their file's 16 bits. Unless `root` `trains`, all count as frozen.
+
+    An objective's network that neither trains nor is among its `frozen` ones is left out. The objective may
+    update it by hand, as a moving average, in steps that 16 bits would lose.
+    """
+    declared = {
+        root,
+        *(part for name in getattr(root, "frozen", ()) for part in root.get_submodule(name).modules()),
+    }
     networks = (module for module in root.modules() if isinstance(module, Network))
+    networks = (net for net in networks if net in declared or any(p.requires_grad for p in net.parameters()))
     matrices = {weight for network in networks for _, weight in _list_matrices(network)}
     return {weight for weight in matrices if not (trains and weight.requires_grad)}
 

@@ -31,9 +31,10 @@ def context_defaults(model: ModelConfig, before: TransformerConfig, earlier: Mod
             "tokens. To train on shorter sequences, set data.seq_len."
         )
     is_chosen = (model.rope_theta, model.rope_factor) != (earlier.rope_theta, earlier.rope_factor)
-    if is_chosen or not _meets_new_distances(before):
+    growth = model.max_positions / max(before.context, before.rotary.yarn_reach)
+    if is_chosen or growth <= 1 or not _meets_new_distances(before):
         return {}
-    return {"model.rope_factor": factor * model.max_positions / before.context}
+    return {"model.rope_factor": factor * growth}
 
 
 def _meets_new_distances(architecture: TransformerConfig) -> bool:
@@ -46,20 +47,30 @@ def _meets_new_distances(architecture: TransformerConfig) -> bool:
 
 
 def with_context_options(architecture: TransformerConfig, model: ModelConfig) -> TransformerConfig:
-    """Apply the keys. Windowed layers that have rotary positions of their own keep those."""
+    """Apply the keys. Windowed layers are not stretched, and keep any base of their own."""
     context, rotary = model.max_positions or architecture.context, architecture.rotary
     for key in ("rope_theta", "rope_factor"):
         if getattr(model, key) and architecture.positions != "rotary":
             raise ConfigError(f"model.{key} is for rotary positions, which this model lacks.")
+    window_rotary = architecture.window_rotary
     if model.rope_theta:
+        if (
+            window_rotary and window_rotary.rope_theta == rotary.rope_theta
+        ):  # as in OLMo 3, which has one base
+            window_rotary = replace(window_rotary, rope_theta=model.rope_theta)
         rotary = replace(rotary, rope_theta=model.rope_theta)
     if model.rope_factor and model.rope_factor > 1:
         if model.rope_factor > context / 2:
             raise ConfigError(
                 f"model.rope_factor={model.rope_factor:g} is too much for {context:,} positions."
             )
-        rotary = rotary.stretched(model.rope_factor, context)
-    return replace(architecture, max_positions=context + architecture.positions_after + 1, rotary=rotary)
+        # A model that was built from these very keys has the new context already.
+        original = (
+            architecture.context if context > architecture.context else round(context / model.rope_factor)
+        )
+        rotary = rotary.stretched(model.rope_factor, original)
+    max_positions = context + architecture.positions_after + 1
+    return replace(architecture, max_positions=max_positions, rotary=rotary, window_rotary=window_rotary)
 
 
 @contextmanager

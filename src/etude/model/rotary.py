@@ -59,10 +59,14 @@ class Rotary:
             torch.cat([at[:, None] * self._frequencies(pairs, layout) for at, pairs in parts], 1)
         )
 
-    def stretched(self, factor: float, max_positions: int) -> "Rotary":
-        """Return positions that reach `factor` times as far: by YaRN, unless they have a method already."""
+    @property
+    def yarn_reach(self) -> float:
+        """How far YaRN has stretched them, or 0. Qwen's configs do not count that in their context."""
+        return (self.factor or 0) * (self.original_max_position_embeddings or 0) * (self.rope_type == "yarn")
+
+    def stretched(self, factor: float, original: int) -> "Rotary":
+        """Return positions that reach `factor` times as far: by their own method, or YaRN from `original`."""
         if self.rope_type == "default":
-            original = max(1, round(max_positions / factor))
             return replace(self, rope_type="yarn", factor=factor, original_max_position_embeddings=original)
         assert self.factor and not self.switches_at
         return replace(self, factor=self.factor * factor, attention_factor=None)

@@ -57,7 +57,7 @@ class Transformer(nn.Module):
         self.final_norm = optional_norm(config, config.norm_place != "sum")
         self.capabilities = Capabilities(
             kv_cache=True,
-            tree_layouts=not config.rotary_switch,
+            tree_layouts=not config.rotary.switches_at,
             separate_head=True,
             attention_scores=self.relative is None,
             tensor_parallel=True,

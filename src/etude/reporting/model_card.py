@@ -25,8 +25,10 @@ from etude.config.yaml_io import to_yaml
 from etude.errors import InputError
 from etude.hf.backend.loading import read_backend_config
 from etude.hf.convert import export_config
+from etude.hf.download import GENERATION_FILE
 from etude.hf.families.registry import FAMILIES, has_stock_class, is_headless, read_kind, why_not_native
 from etude.hf.import_model import read_model_config
+from etude.hf.peft.config import OWN_FILE, POSITIONS, QUANTIZE
 from etude.hf.peft.export_adapter import LORA_FOLDER
 from etude.hf.task_config import read_task_config
 from etude.hf.tensor_files import LazyTensor, open_tensors, open_weights
@@ -134,10 +136,18 @@ class _SavedModel:
         if (folder / "model.onnx").is_file():
             self.format = self.library = "onnx"
         elif merged is not None:
-            self.format, self.library = "lora", "peft" if self.stock_class else "etude"
+            self.format = "lora"
             self._count(open_tensors(folder / "adapter_model.safetensors"))
-            lora = files.read_json(folder / "adapter_config.json") if self.stock_class else {}
-            self.has_local_base = Path(str(lora.get("base_model_name_or_path"))).is_dir()
+            base = Path(str(files.read_json(folder / "adapter_config.json").get("base_model_name_or_path")))
+            own = files.read_json(folder / OWN_FILE) if (folder / OWN_FILE).is_file() else {}
+            self.has_local_base, self.has_positions = base.is_dir(), bool(own.get(POSITIONS))
+            self.is_quantized, self.has_generation = QUANTIZE in own, (folder / GENERATION_FILE).is_file()
+            has_experts = any(
+                "experts" in name and value for name, value in (config.get("text_config") or config).items()
+            )
+            # `transformers` opens no checkpoint, and quantizes no experts.
+            is_foreign = (base / files.MANIFEST).is_file() or (self.is_quantized and has_experts)
+            self.library = "peft" if self.stock_class and not is_foreign else "etude"
         else:
             self.format = "hf"
             self.library = "transformers" if self.stock_class and not self.has_cloze_pattern else "etude"

@@ -115,6 +115,23 @@ class Tokenizer:
         """Return a copy with these entries of `tokenizer_config.json` replaced."""
         return Tokenizer(self._pipeline, self.settings | settings)
 
+    def without_added_token(self, token: str) -> "Tokenizer":
+        """Return a copy that has no such added token, and no setting that names it."""
+
+        def without(entries: Any) -> Any:
+            if isinstance(entries, list):
+                return [each for each in entries if not names_it(each)]
+            if isinstance(entries, dict):
+                return {name: without(each) for name, each in entries.items() if not names_it(each)}
+            return entries
+
+        def names_it(entry: Any) -> bool:
+            return bool(token == (entry.get("content") if isinstance(entry, dict) else entry))
+
+        pipeline = json.loads(self._pipeline)
+        pipeline["added_tokens"] = without(pipeline["added_tokens"])
+        return Tokenizer(json.dumps(pipeline), without(self.settings))
+
     def for_labelling(self) -> "Tokenizer":
         """Return a copy that can pad, and that separates the texts of a pair. A decoder's may do neither."""
         backend, end = tokenizers.Tokenizer.from_str(self._pipeline), self.backend.id_to_token(self.end_id)

@@ -201,6 +201,17 @@ class HFModel(Network):
             for parameter in set(self.model.parameters()) - trained:
                 parameter.requires_grad_(False)
 
+    def refuse_saved_quantization(self) -> None:
+        """Raise if its weights are in another library's quantized format, in which they can only be run."""
+        packed = any(
+            type(each) is not nn.Parameter or not each.is_floating_point() for each in self.parameters()
+        )
+        if packed and getattr(self.model.config, "quantization_config", None):
+            raise ModelError(
+                "It was saved quantized, so it can be run, but not trained or exported. Take the model that "
+                "it was made from. model.quantize=nf4 trains that one in as little memory."
+            )
+
     def drop_router_losses(self) -> None:
         """Have a mixture of experts train without its routers' losses."""
         self.shortcuts = replace(self.shortcuts, routers=False)

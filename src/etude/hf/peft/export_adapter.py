@@ -16,6 +16,7 @@ from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ModelError
 from etude.hf.convert import export_config, export_tensors, modules_by_hf_name
 from etude.hf.download import ADAPTER_CONFIG, ADAPTER_WEIGHT_FORMATS
+from etude.hf.export_model import tokenizer_files
 from etude.hf.families.registry import find_export_family
 from etude.hf.peft.config import OWN_FILE, POSITIONS, QUANTIZE, PeftConfig, read_positions
 from etude.hf.peft.targets import (
@@ -86,7 +87,7 @@ def write_lora(
         config["target_parameters"] = stacks
     if token_rows:
         config["trainable_token_indices"] = {name: list(lora.token_ids) for name in token_rows}
-    write_files(folder, {ADAPTER_CONFIG: to_json(config)} | tokenizer.files())
+    write_files(folder, {ADAPTER_CONFIG: to_json(config)} | tokenizer_files(network, tokenizer))
     write_cloze(folder, network.cloze)
     merged = export_config(network)
     own = with_task_config({POSITIONS: read_positions(merged)}, read_task_config(merged))

@@ -157,6 +157,9 @@ class AdapterModel(ConvertedModel):
             base = self.find_base(str(expand_user(name)) if name.startswith("~") else name)
             if isinstance(base, AdapterModel):
                 raise ModelError("That is an adapter too.")
+            run = Path(self.name).resolve().parent
+            if is_run_folder(run) and Path(base.name).resolve().parent == run:
+                raise ModelError("From here, that is the run's own model, which has the adapter merged in.")
             base.config()
         except ModelError as error:
             raise ModelError(

@@ -18,6 +18,7 @@ from etude.model.config import LoRA
 from etude.model.layers import OutputLayer, StackedLinear
 from etude.model.lora import Target, adapt, is_transposed
 from etude.model.networks import Network
+from etude.ops.storage import full_shape
 from etude.utils.rng import Stream
 
 # The two stacks in which `transformers` holds experts, with what their parts are called in a model's files.
@@ -78,7 +79,7 @@ def _find_in(name: str, target: Target) -> Iterator[tuple[str, Target]]:
         yield f"{experts}.{'down_proj' if target.path.endswith('.down') else 'gate_up_proj'}", target
     elif name.endswith("experts"):
         for leaf, stack in module.named_parameters(recurse=False):
-            if stack.ndim == 3:
+            if len(full_shape(stack)) == 3:
                 yield f"{name}.{leaf}", target._replace(path=f"{target.path}.{leaf}", parameter=leaf)
     elif is_transposed(module) or (isinstance(module, nn.Linear) and not isinstance(module, OutputLayer)):
         yield name, target
