@@ -152,7 +152,10 @@ def examine(kind, name):
     texts = [" ".join(words[at : at + 1 + at % 5]) for at in range(200)]  # so that rows hold several
     support.write_rows("text.jsonl", texts)
     try:
-        with patch.object(TokenPredictor, "loss", recording), patch("etude.hf.backend.logger") as logger:
+        with (
+            patch.object(TokenPredictor, "loss", recording),
+            patch("etude.hf.backend.model.logger") as logger,
+        ):
             result = support.train(SETTINGS, "finetune")
     except etude.InputError as error:
         return "refused", [str(error)]
