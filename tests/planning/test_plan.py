@@ -227,10 +227,10 @@ def test_a_large_model_gets_a_layout_that_fits(tiny):
     ("recipe", "settings", "machine", "keys"),
     [
         ("gpt", {}, {"memory": "5GB"}, {"train.micro_batch_size"}),
-        ("gpt", {}, {"memory": "3.3GB", "devices": 4}, {"parallel.shard"}),
+        ("gpt", {}, {"memory": "2.3GB", "devices": 4}, {"parallel.shard"}),
         ("gpt", {"model.experts": 8}, {"memory": "4GB", "devices": 8}, {"parallel.shard"}),
         ("gpt", {"train.micro_batch_size": "auto"}, {"memory": "5GB"}, None),
-        ("gpt", {"train.micro_batch_size": "auto"}, {"memory": "3.3GB", "devices": 4}, {"parallel.shard"}),
+        ("gpt", {"train.micro_batch_size": "auto"}, {"memory": "2.3GB", "devices": 4}, {"parallel.shard"}),
         ("supernet", {"data.seq_len": 512}, {"memory": "3GB", "devices": 4}, {"parallel.shard"}),
     ],
 )
