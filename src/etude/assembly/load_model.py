@@ -174,7 +174,7 @@ class _CheckpointModel(ConvertedModel):
                 store_as(tensor, empty_nf4(full_shape(tensor), "meta"))
             set_values(tensor, saved[name].read)
         if description.lora and RunFolder(Path(self.name)).config().model.quantize:
-            frozen.mark_quantized(network)  # so that its adapter says so
+            network.is_quantized = True  # so that its adapter says so
         return network
 
     def companion_file(self, name: str) -> Path | None:

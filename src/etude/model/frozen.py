@@ -74,18 +74,8 @@ def quantize(network: Network, trains: bool = True) -> int:
             f"blocks of {NF4_BLOCK}. They are rounded as it rounds, and kept in fp32."
         )
     if chosen:
-        mark_quantized(network)
+        network.is_quantized = True
     return len(chosen)
-
-
-def mark_quantized(network: Network) -> None:
-    """Note that the network's frozen blocks have NF4's values. Those kept in fp32 would not show it."""
-    vars(network)["is_quantized"] = True
-
-
-def is_quantized(network: Network) -> bool:
-    """Return whether the network's frozen blocks have NF4's values."""
-    return "is_quantized" in vars(network)
 
 
 def dequantize(network: Network) -> None:

@@ -171,11 +171,8 @@ class StackedLinear(nn.Module):
 
     def forward(self, x: Tensor, counts: list[int]) -> Tensor:
         """Apply each expert's layer to its consecutive `counts[expert]` rows of `x`."""
-        return self.project(x, counts, self.bias)
-
-    def project(self, x: Tensor, counts: list[int], bias: Tensor | None) -> Tensor:
-        """Apply the layers with this bias. Idle experts run too, so all ranks have the same gradients."""
-        biases = [None] * len(counts) if bias is None else local_shard(bias).unbind()
+        # Idle experts run too, so that all ranks have the same gradients.
+        biases = [None] * len(counts) if self.bias is None else local_shard(self.bias).unbind()
         return torch.cat(list(map(plain_linear, x.split(counts), local_shard(self.weight).unbind(), biases)))
 
 

@@ -54,9 +54,8 @@ def with_context_options(architecture: TransformerConfig, model: ModelConfig) ->
             raise ConfigError(f"model.{key} is for rotary positions, which this model lacks.")
     window_rotary = architecture.window_rotary
     if model.rope_theta:
-        if (
-            window_rotary and window_rotary.rope_theta == rotary.rope_theta
-        ):  # as in OLMo 3, which has one base
+        # Where both kinds of layer share one base, as in OLMo 3, both get the new one.
+        if window_rotary and window_rotary.rope_theta == rotary.rope_theta:
             window_rotary = replace(window_rotary, rope_theta=model.rope_theta)
         rotary = replace(rotary, rope_theta=model.rope_theta)
     if model.rope_factor and model.rope_factor > 1:

@@ -205,18 +205,6 @@ class TokenRows(nn.Module):
         self.ids = list(ids)  # ascending
         self.update = update  # [ids, hidden]
 
-    def added_to(self, weight: Tensor, first: int = 0, update: Tensor | None = None) -> Tensor:
-        """Return a copy of `weight`, whole or its shard from row `first` on, with the update added.
-
-        Tensor parallelism passes an `update` whose gradient is summed over the ranks.
-        """
-        update = self.update if update is None else update
-        here = [index for index, id_ in enumerate(self.ids) if first <= id_ < first + len(weight)]
-        rows = torch.tensor(
-            [self.ids[index] - first for index in here], dtype=torch.long, device=weight.device
-        )
-        return weight.index_add(0, rows, update[here].to(weight.dtype))
-
 
 def add_token_rows(root: nn.Module, weights: Sequence[Tensor], ids: Sequence[int]) -> None:
     """Give each layer whose weight is among `weights` a child, `lora`. Tied layers share one update."""
@@ -280,7 +268,8 @@ def _merged(weight: Source, layer: nn.Module, product: LowRank) -> Tensor:
 
 
 def _with_rows(embedding: Source, rows: TokenRows) -> Tensor:
-    return rows.added_to(embedding().float(), update=get_source(rows.update)())
+    weight, update = embedding().float(), get_source(rows.update)().float()
+    return weight.index_add(0, torch.tensor(rows.ids, dtype=torch.long, device=weight.device), update)
 
 
 def _rescaled(source: Source, scale: float, shift: float) -> Tensor:

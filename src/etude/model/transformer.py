@@ -119,9 +119,8 @@ class Embeddings(nn.Module):
         self.first_position = config.positions_after + 1
         self.sinusoidal = config.positions == "sinusoidal"
         self.tokens = Linear(config.frame_dim, dim) if config.audio else Embedding(config.vocab_size, dim)
-        if (
-            config.scales_lookups
-        ):  # as part of the look-up, which LoRA's rows and a cloze's prompts come after
+        if config.scales_lookups:
+            # The scale is part of the look-up, which LoRA's rows and a cloze's prompts come after.
             self.tokens.embed_scale = config.hidden**0.5
             self.tokens.register_forward_hook(_scale_lookups)
         self.scale = config.embedding_scale

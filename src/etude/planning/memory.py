@@ -141,9 +141,8 @@ class _Rank:
         reallocated = activations + (0 if self._shards_weights else self._gradients)
         if not on_cpu:
             activations += _ACCELERATOR_FRAGMENTATION * reallocated
-        elif not (
-            self._shards_weights or is_large_and_quantized(run.weights)
-        ):  # or freed memory goes back to the system
+        # A run with sharded or large quantized weights returns freed memory to the system.
+        elif not (self._shards_weights or is_large_and_quantized(run.weights)):
             varies = self._size and phase.micro_batches_vary(self._size)
             activations += (_VARIED_SIZES_FRAGMENTATION if varies else _CPU_FRAGMENTATION) * reallocated
         carried = sum(tensor.nbytes for tensor in run.objective.initial_carry().values())

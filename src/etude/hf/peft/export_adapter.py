@@ -30,7 +30,6 @@ from etude.hf.peft.targets import (
 from etude.hf.peft.tensors import PREFIX, ROWS
 from etude.hf.task_config import read_task_config, with_task_config, write_cloze
 from etude.hf.tensor_files import LazyTensor, open_tensors, write_tensors
-from etude.model.frozen import is_quantized
 from etude.model.lazy_weights import Source, get_source
 from etude.model.lora import Target, TokenRows, is_transposed, merge_lora
 from etude.model.networks import NativeNetwork, Network
@@ -91,7 +90,7 @@ def write_lora(
     write_cloze(folder, network.cloze)
     merged = export_config(network)
     own = with_task_config({POSITIONS: read_positions(merged)}, read_task_config(merged))
-    write_files(folder, {OWN_FILE: to_json(own | ({QUANTIZE: "nf4"} if is_quantized(network) else {}))})
+    write_files(folder, {OWN_FILE: to_json(own | ({QUANTIZE: "nf4"} if network.is_quantized else {}))})
 
 
 def _modules_to_save(network: Network, trained: Mapping[str, LazyTensor]) -> list[str]:
