@@ -10,7 +10,7 @@ import transformers as hf
 
 import etude
 from etude.hf.families.registry import FAMILIES
-from etude.model.layers import SparseMLP
+from etude.model.experts import SparseMLP
 from etude.model.layout import Layout
 
 import support

@@ -8,7 +8,7 @@ from torch import nn
 from etude.config.schema import BACKEND_FAMILY, ParallelConfig
 from etude.errors import ConfigError
 from etude.model.config import TransformerConfig
-from etude.model.layers import SparseMLP
+from etude.model.experts import SparseMLP
 
 
 class _Sizes(NamedTuple):

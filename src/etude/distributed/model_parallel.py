@@ -17,7 +17,8 @@ from torch import Tensor, nn
 
 from etude.distributed.device import seed_generators
 from etude.model.attention import Attention, QueriesAndKeys
-from etude.model.layers import MLP, Embedding, Experts, Linear, OutputLayer, RMSNorm, SparseMLP, StackedLinear
+from etude.model.experts import Experts, SparseMLP, StackedLinear
+from etude.model.layers import MLP, Embedding, Linear, OutputLayer, RMSNorm
 from etude.model.networks import Network
 from etude.ops.collectives import all_to_all, copy_to_group, max_over_group, sum_over_group
 from etude.ops.cross_entropy import AddedRows, SoftTargets, TokenLoss, VocabularySplit, linear_cross_entropy

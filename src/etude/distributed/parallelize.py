@@ -24,8 +24,8 @@ from etude.distributed.model_parallel import reconcile_gradients
 from etude.errors import ConfigError
 from etude.hf.backend.widened_weights import widen_in_passes
 from etude.model.attention import AttentionContext
+from etude.model.experts import SparseMLP
 from etude.model.frozen import find_frozen_matrices, match_saved_dtypes
-from etude.model.layers import SparseMLP
 from etude.model.lazy_weights import materialize, swap_values
 from etude.model.masks import VarlenMask
 from etude.model.networks import Network

@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor, nn
 
 from etude.model.cache import Cache
-from etude.model.layers import RouterLosses
+from etude.model.experts import RouterLosses
 from etude.model.layout import Layout, Movable
 
 _collected: ContextVar[dict[nn.Module, list[RouterLosses]] | None] = ContextVar("aux_losses", default=None)

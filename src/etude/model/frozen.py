@@ -10,7 +10,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from etude.model.layers import Embedding, Linear, SparseMLP, StackedLinear
+from etude.model.experts import SparseMLP, StackedLinear
+from etude.model.layers import Embedding, Linear
 from etude.model.lazy_weights import Source, defer, get_source, has_source, store_as
 from etude.model.lora import base_parameters, is_transposed
 from etude.model.networks import Network

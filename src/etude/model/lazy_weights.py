@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from etude.errors import ConfigError
-from etude.model.layers import BranchOutput, OutputLayer, SparseMLP, StackedBranchOutput
+from etude.model.experts import SparseMLP, StackedBranchOutput
+from etude.model.layers import BranchOutput, OutputLayer
 from etude.model.transformer import Block, Transformer
 from etude.ops.storage import is_compact, is_nf4, pack_nf4, widen
 from etude.utils.rng import Stream

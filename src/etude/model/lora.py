@@ -16,8 +16,9 @@ from torch import Tensor, nn
 
 from etude.errors import ConfigError, ModelError
 from etude.model.config import LoRA
+from etude.model.experts import StackedLinear
 from etude.model.heads import TaskNetwork
-from etude.model.layers import Dropout, Linear, StackedLinear
+from etude.model.layers import Dropout, Linear
 from etude.model.lazy_weights import Source, build_on_meta, defer, get_source
 from etude.model.networks import Network
 from etude.ops.storage import full_shape

@@ -17,16 +17,8 @@ from etude.model.attention import Attention, AttentionContext, QueriesAndKeys, R
 from etude.model.backbone import Capabilities, ModelInput, ModelOutput, report_aux_losses
 from etude.model.cache import Cache, XLMemory
 from etude.model.config import TransformerConfig
-from etude.model.layers import (
-    MLP,
-    Dropout,
-    Embedding,
-    Linear,
-    RouterLosses,
-    SparseMLP,
-    optional_norm,
-    sinusoids,
-)
+from etude.model.experts import RouterLosses, SparseMLP
+from etude.model.layers import MLP, Dropout, Embedding, Linear, optional_norm, sinusoids
 from etude.model.layout import Layout, select
 from etude.model.masks import choose_mask
 from etude.model.rotary import Rotary

@@ -21,7 +21,7 @@ from etude.config.recipes import read_recipe
 from etude.config.settings import Settings
 from etude.distributed.environment import collect_garbage_rarely
 from etude.distributed.launch import LOOPBACK
-from etude.model.layers import SparseMLP
+from etude.model.experts import SparseMLP
 from etude.testing.comparing import (
     assert_same_bytes,
     assert_same_metrics,

@@ -36,8 +36,8 @@ from etude.model.backbone import (
     wants_aux_losses,
 )
 from etude.model.cache import Cache
+from etude.model.experts import RouterLosses, router_losses
 from etude.model.heads import TaskNetwork
-from etude.model.layers import RouterLosses, router_losses
 from etude.model.layout import select
 from etude.model.lazy_weights import get_source, has_source, swap_values
 from etude.model.networks import HeadOutput, NativeNetwork, Network, TokenPredictor

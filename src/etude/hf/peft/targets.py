@@ -15,7 +15,8 @@ from etude.hf.families.base import Family
 from etude.hf.families.registry import FAMILIES, find_export_family
 from etude.hf.limits import DIMENSION
 from etude.model.config import LoRA
-from etude.model.layers import OutputLayer, StackedLinear
+from etude.model.experts import StackedLinear
+from etude.model.layers import OutputLayer
 from etude.model.lora import Target, adapt, is_transposed
 from etude.model.networks import Network
 from etude.ops.storage import full_shape
