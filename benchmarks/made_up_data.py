@@ -1,29 +1,51 @@
-"""Data for the speed benchmark, whose content does not matter."""
+"""Data for the training workloads. It is made up wherever its content does not change their speed."""
 
 import json
 import random
 import string
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.process import measure
+from benchmarks.rows import (
+    DIALOGUES,
+    INSTRUCTIONS,
+    LONG_SYSTEM_PROMPT,
+    REVIEWS,
+    SHORT_SYSTEM_PROMPT,
+    Row,
+    Sampler,
+    write_rows,
+)
 from benchmarks.workloads import BANDS, MEAN_ROW, Workload
 
 _ROW_SPREAD = 11  # in tokens, as SST-2 has it
+_ROWS = 6920  # as in SST-2's training set
+_CHATS = {
+    "short": ([INSTRUCTIONS], SHORT_SYSTEM_PROMPT),
+    "long": ([DIALOGUES], LONG_SYSTEM_PROMPT),
+    "mixed": ([INSTRUCTIONS, DIALOGUES], SHORT_SYSTEM_PROMPT),
+}
 
 
-def prepare(workload: Workload, folder: Path, rows: Path | None) -> tuple[list[str], str]:
+def prepare(workload: Workload, folder: Path, sampler: Sampler, steps: int) -> tuple[list[str], str]:
     """Write the data, and return Etude's arguments and the data for its peers."""
-    if workload.is_classification:
-        data = rows or write_rows(folder / "rows.jsonl")
+    if workload.is_chat:
+        sources, system = _CHATS[workload.chats]
+        chats = sampler.chats(sources, steps * workload.batch_size, system, answered=True)
+        data = write_rows(folder / "chats.jsonl", chats)
+    elif workload.is_classification:
+        texts = sampler.texts(REVIEWS, _ROWS) if sampler.folder else made_up_reviews(sampler.random)
+        data = write_rows(folder / "rows.jsonl", (row | {"label": at % 2} for at, row in enumerate(texts)))
     elif workload.recipe == "tera":
         data = write_utterances(folder / "utterances", workload.seq_len)
     else:
         data = write_text(folder / "text.txt", 2 if workload.device == "cuda" else 1)
     settings = workload.settings() | {"data.train": data, "data.cache": folder / "cache"}
     words = [workload.recipe, *(f"{key}={value}" for key, value in settings.items())]
-    if workload.is_classification or workload.recipe == "tera":
+    if workload.recipe in ("classify", "instruct", "tera"):
         return words, str(data)
     store = measure("-m", "etude", "prepare", *words).stdout.strip().partition(" tokens in ")[2]
     tokenizer = json.loads((Path(store).parent / "tokenizer.json").read_text(encoding="utf-8"))
@@ -48,18 +70,12 @@ def write_text(path: Path, scale: int = 1) -> Path:
     return path
 
 
-def write_rows(path: Path) -> Path:
-    """Write sentences of words that are one token each, with two special tokens to come."""
-    draw, words = (
-        random.Random(0),
-        ["the", "film", "is", "not", "very", "good", "bad", "and", "long", "funny"],
-    )
-    lengths = (min(56, max(2, round(draw.gauss(MEAN_ROW - 2, _ROW_SPREAD)))) for _ in range(6920))
-    rows = (
-        {"text": " ".join(draw.choices(words, k=length)), "label": draw.randrange(2)} for length in lengths
-    )
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
-    return path
+def made_up_reviews(draw: random.Random) -> Iterator[Row]:
+    """Yield sentences of words that are one token each, with two special tokens to come."""
+    words = ["the", "film", "is", "not", "very", "good", "bad", "and", "long", "funny"]
+    for _ in range(_ROWS):
+        length = min(56, max(2, round(draw.gauss(MEAN_ROW - 2, _ROW_SPREAD))))
+        yield {"text": " ".join(draw.choices(words, k=length))}
 
 
 def write_utterances(folder: Path, longest: int) -> Path:

@@ -43,6 +43,7 @@ def compare(counts: list[int], folder: Path) -> None:
         "train.steps": 4,
         "train.batch_size": 4,
         "train.micro_batch_size": 1,
+        "train.precision": "fp32",
         "eval.every": 0,
         "eval.max_batches": 1,
         "checkpoint.every": 1,

@@ -11,11 +11,11 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 from transformers.models.bert.modeling_bert import BertPredictionHeadTransform
+from transformers.models.whisper.modeling_whisper import sinusoids
 
 from benchmarks.made_up_data import read_blocks
 from benchmarks.turns import end_turn
 from benchmarks.workloads import BANDS, Workload
-from etude.model.layers import sinusoids
 
 Step = Callable[[], tuple[Tensor, int]]  # the loss of a new batch, and its tokens
 _CHOSEN, _SPAN = 0.15, 7
@@ -57,7 +57,7 @@ def electra(workload: Workload, store: str) -> tuple[nn.Module, Step]:
         hidden = generator.electra(masked).last_hidden_state[chosen]
         logits = generator.generator_lm_head(generator.generator_predictions(hidden))
         with torch.no_grad():  # `multinomial` would be several times slower
-            below = logits.softmax(dim=1).cumsum(dim=1)
+            below = logits.float().softmax(dim=1).cumsum(dim=1)
             samples = torch.searchsorted(below, torch.rand(len(below), 1) * below[:, -1:])
         corrupted = tokens.masked_scatter(chosen, samples)
         judged = discriminator(corrupted, labels=corrupted != tokens).loss
@@ -92,7 +92,7 @@ def tera(workload: Workload, store: str) -> tuple[nn.Module, Step]:
     projection, encoder = nn.Linear(BANDS, workload.hidden), transformers.BertModel(config, False)
     head = nn.Sequential(BertPredictionHeadTransform(config), nn.Linear(workload.hidden, BANDS))
     embedding = encoder.embeddings.position_embeddings.weight.requires_grad_(False)
-    embedding.copy_(sinusoids(torch.arange(workload.seq_len), workload.seq_len, workload.hidden))
+    embedding.copy_(sinusoids(workload.seq_len, workload.hidden))
     utterances = sorted((torch.from_numpy(np.load(path)) for path in Path(store).glob("*.npy")), key=len)
     draw = np.random.default_rng(0)
 
@@ -132,20 +132,23 @@ def llama(workload: Workload, store: str) -> tuple[nn.Module, Step]:
     return model, step
 
 
-def main(workload: Workload, store: str, steps: int) -> None:
+def main(workload: Workload, store: str, steps: int, out: Path) -> None:
     build = {"electra": electra, "distill": distill, "tera": tera, "gpt": llama}[workload.recipe]
     model, step = build(workload, store)
     optimizer = torch.optim.AdamW(model.train().parameters(), lr=5e-5, weight_decay=0, fused=True)
     end_turn(0)
     for _ in range(steps):
-        loss, tokens = step()
+        with torch.autocast("cpu", torch.bfloat16, enabled=workload.precision == "bf16"):
+            loss, tokens = step()
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         end_turn(tokens)
+    out.mkdir()
+    torch.save(model.state_dict(), out / "model.pt")
 
 
 if __name__ == "__main__":
-    described, store, steps = sys.argv[1:]
-    main(Workload(**json.loads(described)), store, int(steps))
+    described, store, steps, out = sys.argv[1:]
+    main(Workload(**json.loads(described)), store, int(steps), Path(out))

@@ -15,16 +15,17 @@ from statistics import median
 
 from benchmarks.made_up_data import prepare
 from benchmarks.process import machine, measure, peak_bytes
+from benchmarks.rows import Sampler
 from benchmarks.workloads import WORKLOADS, Workload
 
 _FSDP = {"parallel.processes": 2, "parallel.shard": True, "train.micro_batch_size": 1}
 _RECOMPUTED = {"train.activation_checkpointing": True, "optim.name": "muon", "model.experts": 4}
-_CASES = {name: workload for name, workload in WORKLOADS.items() if workload.device == "cpu"} | {
+_CASES = {name: each for name, each in WORKLOADS.items() if each.device == "cpu" and not each.is_chat} | {
     "shards": replace(WORKLOADS["C"], seq_len=64, more=_FSDP),
     "lora": replace(WORKLOADS["C"], seq_len=512, batch_size=2, more={"model.lora.rank": 8}),
     "experts": replace(WORKLOADS["llama"], layers=8, batch_size=8, more=_RECOMPUTED),
 }
-_STEPS = {"D": 53, "speech": 15}  # as in the speed benchmark, since their peak goes on rising; else 4
+_STEPS = {"D": 53, "speech": 15}  # since their peak goes on rising; else 4
 
 
 def folder_bytes(folder: Path) -> int:
@@ -51,8 +52,9 @@ def measure_run(words: list[str], out: Path) -> tuple[int, int, float]:
 
 
 def compare(name: str, workload: Workload, folder: Path, options: list[str]) -> None:
-    words, _ = prepare(workload, folder, None)
-    words += [f"train.steps={_STEPS.get(name, 4)}", "log.every=1", f"out={folder / 'run'}"]
+    steps = _STEPS.get(name, 4)
+    words, _ = prepare(workload, folder, Sampler(), steps)
+    words += [f"train.steps={steps}", "log.every=1", f"out={folder / 'run'}"]
     plan = json.loads(measure("-m", "etude", "plan", *words, *options, "--json").stdout)
     memory, disk, seconds = measure_run(words, folder / "run")
     planned = plan["memory"]["total"], plan["disk"]["total"], plan["time"]["seconds_per_step"]

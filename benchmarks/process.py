@@ -1,14 +1,17 @@
 """Running one side of a comparison, and describing the machine."""
 
+import multiprocessing
 import os
 import platform
 import re
 import subprocess
 import sys
 import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Measured(NamedTuple):
@@ -23,6 +26,12 @@ def measure(*arguments: object) -> Measured:
     if ended.returncode:
         sys.exit(f"{arguments} failed:\n{ended.stderr}")
     return Measured(ended.stdout, time.perf_counter() - started)
+
+
+def in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function elsewhere to keep this process small, since a child's peak memory starts at ours."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def peak_bytes(maximum_resident_size: int) -> int:

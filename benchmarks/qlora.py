@@ -59,6 +59,7 @@ def compare(train: Path, valid: Path, folder: Path) -> None:
         "train.batch_size": BATCH_SIZE,
         "log.every": 1,
         "train.device": "cpu",
+        "train.precision": "fp32",
     }
     run = etude.train("instruct", out=folder / "whole", quiet=True, **settings)
     assert run.verdict is not None

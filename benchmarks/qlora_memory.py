@@ -65,6 +65,7 @@ def run_etude(folder: Path, keys: dict[str, object], source: Path = _OWN_SOURCE)
         "train.batch_size": 1,
         "train.activation_checkpointing": True,
         "train.device": "cpu",
+        "train.precision": "fp32",
         "eval.every": 0,
         "eval.max_batches": 1,
         "checkpoint.every": 1,

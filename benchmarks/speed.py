@@ -1,123 +1,90 @@
-"""Tokens a second and peak memory, against Hugging Face Trainer or a plain loop: `make bench`."""
+"""Etude's speed and peak memory, beside the tools that a user would pick instead: `make bench`."""
 
 import argparse
+import os
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from statistics import median
-from typing import NamedTuple
 
-import torch
+from benchmarks import gpu_speed, training
+from benchmarks.models import RANDOM_LLAMA, TINY_LLAMA
+from benchmarks.process import in_own_process, machine
+from benchmarks.results import BUSY
+from benchmarks.rows import DATA_HELP
+from benchmarks.workloads import COMPILED, DTYPES, GROUPED, WORKLOADS, Workload
 
-from benchmarks import gpu_speed
-from benchmarks.made_up_data import prepare
-from benchmarks.process import machine
-from benchmarks.turns import Side
-from benchmarks.variants import variant_keys
-from benchmarks.workloads import PLAIN, TRAINER, VARIANTS, WARM_UP_STEPS, WORKLOADS, Workload
-
-_PRODUCTS = "Matrix products"
-
-
-class Result(NamedTuple):
-    speed: float  # tokens a second; of `_PRODUCTS`, FLOP/s
-    peak_bytes: int
+_ALL = WORKLOADS
+_ON_GPU = [name for name, workload in _ALL.items() if workload.device == "cuda"]
+_ON_CPU = ["A", "B", "C", "D", "chat-lora"]
+_GROUPED_STEPS = 50  # Trainer sorts this many batches at a time, so fewer would have only the longest rows
 
 
-def tokens_per_second(side: Side) -> float:
-    seconds, tokens = map(sum, zip(*side.turns[WARM_UP_STEPS:], strict=True))
-    return tokens / seconds
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    defaults = f"Default: {' '.join(_ON_CPU)}; or with CUDA {' '.join(_ON_GPU)}"
+    add("workloads", nargs="*", help=f"of {', '.join(_ALL)}. {defaults}")
+    add("--size", choices=("small", "usual", "large"), default="usual", help="for chat-lora and the commands")
+    add("--cold", action="store_true", help="time whole command lines, instead of Python with a warm model")
+    add("--precision", choices=DTYPES, default="fp32", help="of every side on a CPU. A GPU takes bf16.")
+    add("--busy", action="store_true", help="compare Etude with itself beside one busy process")
+    add("--data", type=Path, metavar="FOLDER", help=DATA_HELP)
+    add("--seed", type=int, default=0, help="picks other rows")
+    add("--rounds", type=int, default=3)
+    add("--steps", type=int, help="training steps in a round. Default: by the workload")
+    add("--all-peers", action="store_true", help="on a CPU, also Trainer compiled, and grouped by length")
+    add("--batch-size", type=int, help="of training, for a GPU with less than 80 GB")
+    add("--peak", type=float, help="the GPU's dense bf16 TFLOP/s, if it is no H100 or H200")
+    add("--tiny", action="store_true", help="run the GPU's Llama workloads on the CPU, with a tiny shape")
+    options = parser.parse_args()
+    if unknown := [name for name in options.workloads if name not in _ALL]:
+        parser.error(f"{unknown[0]} is not one of {', '.join(_ALL)}")
+    if not options.workloads:
+        options.workloads = _ON_GPU if in_own_process(gpu_speed.find_card) else _ON_CPU
+    if on_gpu := [name for name in options.workloads if configure(name, options).device == "cuda"]:
+        if options.cold or options.busy:
+            parser.error(f"--cold and --busy are for a CPU, and {on_gpu[0]} needs CUDA")
+        if not in_own_process(gpu_speed.find_card):
+            parser.error(f"{on_gpu[0]} needs CUDA")
+    return options
 
 
-def run_round(
-    workload: Workload, words: list[str], store: str, steps: int, folder: Path
-) -> dict[str, Result]:
-    sides = {
-        "Etude": Side("benchmarks.etude_side", 0, *words, f"train.steps={steps}", f"out={folder / 'etude'}")
-    }
-    for peer in workload.peers:
-        if peer == PLAIN:
-            sides[peer] = Side("benchmarks.plain_side", workload.as_json(), store, steps)
-        elif peer in VARIANTS:
-            keys = *variant_keys(peer, workload, folder), f"train.steps={steps}", f"out={folder / peer}"
-            sides[peer] = Side("benchmarks.etude_side", 0, *words, *keys)
-        else:
-            sides[peer] = Side(
-                "benchmarks.trainer_side", 0, peer, workload.as_json(), store, steps, folder / peer
-            )
-    if TRAINER in workload.peers:
-        sides[_PRODUCTS] = Side("benchmarks.matmul_side", steps)
-    for _ in range(steps):
-        for side in sides.values():
-            side.step()
-    runs = {name: Result(tokens_per_second(side), side.finish()) for name, side in sides.items()}
-    for name in ("Etude", *workload.peers):
-        start_up = sides[name].start_up_seconds + sum(
-            turn.seconds for turn in sides[name].turns[:WARM_UP_STEPS]
+def configure(name: str, options: argparse.Namespace) -> Workload:
+    """Return the workload as the options change it."""
+    workload = _ALL[name]
+    workload = replace(workload, **workload.sizes.get(options.size, {}))
+    if options.tiny and workload.pretrained == RANDOM_LLAMA:
+        workload = replace(
+            workload, pretrained=TINY_LLAMA, device="cpu", title=f"{workload.title}, made tiny"
         )
-        measured = f"{runs[name].speed:6,.0f} tokens/s  {runs[name].peak_bytes / 1e9:.2f} GB"
-        print(f"  {name:19}{measured}  {start_up:4.1f} s to start and warm up", flush=True)
-    return runs
-
-
-def compare(name: str, workload: Workload, rounds: int, folder: Path, rows: Path | None) -> None:
-    words, store = prepare(workload, folder, rows)
-    print(f"\nWorkload {name}: {workload.title}", flush=True)
-    results = [
-        run_round(workload, words, store, WARM_UP_STEPS + workload.steps, folder) for _ in range(rounds)
-    ]
-
-    def against(peer: str, field: str) -> float:
-        return median(getattr(runs["Etude"], field) / getattr(runs[peer], field) for runs in results)
-
-    print(f"  Medians of {rounds}")
-    for peer in workload.peers:
-        speed, memory = against(peer, "speed"), against(peer, "peak_bytes")
-        print(f"    {peer}: {speed:.2f}x its speed in {memory:.0%} of its memory")
-    if _PRODUCTS in results[0]:
-        share = against(_PRODUCTS, "speed") * workload.flops_per_token()
-        limit = median(runs[_PRODUCTS].speed for runs in results)
-        print(f"    {share:.0%} of this machine's {limit / 1e9:.0f} GFLOP/s in matrix products")
+    if workload.device == "cuda":
+        workload = replace(workload, precision="bf16", batch_size=options.batch_size or workload.batch_size)
+    else:
+        peers = tuple(peer for peer in workload.peers if options.all_peers or peer not in (COMPILED, GROUPED))
+        workload = replace(workload, precision=options.precision, peers=(BUSY,) if options.busy else peers)
+    steps = options.steps or (_GROUPED_STEPS if GROUPED in workload.peers else workload.steps)
+    return replace(workload, steps=steps)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    usual = [name for name, workload in WORKLOADS.items() if workload.device == device]
-    parser.add_argument("workloads", nargs="*", default=usual, help=", ".join(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument(
-        "--steps", type=int, help="timed steps in a round; by the workload on a CPU, and 20 on a GPU"
-    )
-    parser.add_argument(
-        "--quick", action="store_true", help="on a CPU, only the first of each workload's peers"
-    )
-    parser.add_argument("--rows", type=Path, help="for D: a table of text and label, instead of made-up rows")
-    parser.add_argument("--batch-size", type=int, help="for a GPU with less than 80 GB: a smaller one")
-    parser.add_argument("--peak", type=float, help="the GPU's dense bf16 TFLOP/s, if it is no H100 or H200")
-    arguments = parser.parse_args()
-    if unknown := [name for name in arguments.workloads if name not in WORKLOADS]:
-        parser.error(f"{unknown[0]} is not one of {', '.join(WORKLOADS)}")
-    on_gpu = {name: WORKLOADS[name] for name in arguments.workloads if WORKLOADS[name].device == "cuda"}
-    if on_gpu and device != "cuda":
-        parser.error(f"{next(iter(on_gpu))} needs CUDA")
-    print(machine())
-    for name in (name for name in arguments.workloads if name not in on_gpu):
-        workload = WORKLOADS[name]
-        peers, steps = workload.peers[: 1 if arguments.quick else None], arguments.steps or workload.steps
-        with tempfile.TemporaryDirectory() as folder:
-            compare(
-                name,
-                replace(workload, peers=peers, steps=steps),
-                arguments.rounds,
-                Path(folder),
-                arguments.rows,
-            )
-    if on_gpu:
-        sized = [
-            replace(each, batch_size=arguments.batch_size or each.batch_size) for each in on_gpu.values()
-        ]
-        gpu_speed.compare(sized, arguments.rounds, arguments.steps or 20, arguments.peak)
+    options = parse_arguments()
+    rows = f"rows from {options.data}" if options.data else "made-up rows"
+    way = "whole commands" if options.cold else "in Python, warm"
+    print(f"{machine()}\nMedians of {options.rounds}, {way}; {rows}, seed {options.seed}", flush=True)
+    workloads = {name: configure(name, options) for name in options.workloads}
+    together = {name: each for name, each in workloads.items() if each.device == "cuda"}
+    card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[
+        0
+    ]  # Trainer would take all that it sees
+    if together:
+        os.environ["CUDA_VISIBLE_DEVICES"] = card
+        gpu_speed.compare(list(together.values()), options)
+    for name, workload in workloads.items():
+        if name not in together:
+            print(f"\n{name}, in {workload.precision}: {workload.title}", flush=True)
+            os.environ["CUDA_VISIBLE_DEVICES"] = card if workload.device == "cuda" else ""
+            with tempfile.TemporaryDirectory() as folder:
+                (training.time_runs if options.cold else training.time_steps)(workload, options, Path(folder))
 
 
 if __name__ == "__main__":

@@ -10,21 +10,21 @@ from typing import Any
 import transformers
 
 from benchmarks.made_up_data import read_blocks
+from benchmarks.rows import read_rows
 from benchmarks.runs import pace
 from benchmarks.turns import end_turn
 from benchmarks.workloads import COMPILED, GROUPED, Workload
-from etude.data.io.tables import read_table
 
 
 class TakingTurns(transformers.TrainerCallback):
-    def __init__(self, workload: Workload, stepped: Callable[[int], None]) -> None:
-        self.tokens, self.stepped = workload.batch_size * workload.seq_len, stepped
+    def __init__(self, count: int, stepped: Callable[[int], object]) -> None:
+        self.count, self.stepped = count, stepped
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         end_turn(0)
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        self.stepped(self.tokens)
+        self.stepped(self.count)
 
 
 def build_model(workload: Workload) -> Any:
@@ -54,8 +54,7 @@ def load_data(workload: Workload, store: str) -> tuple[list[Any], Any]:
     """Return the examples and their collator."""
     if workload.is_classification:
         tokenizer = transformers.AutoTokenizer.from_pretrained(workload.pretrained)
-        rows = (row.fields.values() for row in read_table(Path(store)))
-        examples = [{**tokenizer(text), "label": int(label)} for text, label in rows]
+        examples = [{**tokenizer(row["text"]), "label": row["label"]} for row in read_rows(Path(store))]
         return examples, transformers.DataCollatorWithPadding(tokenizer)
     blocks = read_blocks(store, workload.seq_len)
     if not workload.masked:
@@ -64,30 +63,37 @@ def load_data(workload: Workload, store: str) -> tuple[list[Any], Any]:
     return [{"input_ids": block} for block in blocks], transformers.DataCollatorForLanguageModeling(tokenizer)
 
 
+def training_arguments(workload: Workload, steps: int, out: Path) -> dict[str, Any]:
+    return {
+        "output_dir": str(out),
+        "max_steps": steps,
+        "per_device_train_batch_size": workload.batch_size,
+        "save_strategy": "no",
+        "use_cpu": workload.device == "cpu",
+        "bf16": workload.precision == "bf16",
+    }
+
+
 def main(run_steps: int, peer: str, workload: Workload, store: str, steps: int, out: Path) -> None:
     model, (examples, collator) = build_model(workload), load_data(workload, store)
     examples *= math.ceil(steps * workload.batch_size / len(examples))  # no epoch ends in a short batch
     arguments = transformers.TrainingArguments(
-        out,
-        max_steps=steps,
-        per_device_train_batch_size=workload.batch_size,
-        save_strategy="no",
-        use_cpu=workload.device == "cpu",
-        bf16=workload.device == "cuda",
+        **training_arguments(workload, steps, out),
         torch_compile=peer == COMPILED,
         train_sampling_strategy="group_by_length" if peer == GROUPED else "random",
     )
-    turns = TakingTurns(workload, pace(run_steps))
+    turns = TakingTurns(workload.batch_size * workload.seq_len, pace(run_steps))
 
     class Counting(transformers.Trainer):
         def training_step(self, model: Any, inputs: Any, *others: Any) -> Any:
-            if (
-                workload.is_classification
-            ):  # other batches are full, and counting would make a GPU's host wait
-                turns.tokens = int(inputs["attention_mask"].sum())
+            # Other batches are full, and counting would make a GPU's host wait.
+            if workload.is_classification:
+                turns.count = int(inputs["attention_mask"].sum())
             return super().training_step(model, inputs, *others)
 
-    Counting(model, arguments, data_collator=collator, train_dataset=examples, callbacks=[turns]).train()
+    trainer = Counting(model, arguments, data_collator=collator, train_dataset=examples, callbacks=[turns])
+    trainer.train()
+    trainer.save_model()
 
 
 if __name__ == "__main__":

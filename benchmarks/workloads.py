@@ -1,13 +1,19 @@
-"""The work that both sides do: the same architecture, batch, dropout, optimizer and text."""
+"""The training that both sides do: the same architecture, batch, dropout, optimizer and text."""
 
 import json
 from dataclasses import asdict, dataclass, field
+from importlib.util import find_spec
 from typing import Any
+
+from benchmarks.models import RANDOM_LLAMA, SMOL_CHAT
 
 WARM_UP_STEPS = 3
 MEAN_ROW = 25  # in tokens, as SST-2 has it
 BANDS = 80
 TRAINER, COMPILED, GROUPED, PLAIN = "Trainer", "Trainer, compiled", "Trainer, grouped", "Plain loop"
+TRL = "TRL"
+_CHAT_PEER = TRL if find_spec("trl") else "Trainer with peft"
+DTYPES = {"fp32": "float32", "bf16": "bfloat16"}
 VARIANTS = LLAMA3_POSITIONS, BACKEND = "Llama 3 positions", "The backend"
 
 
@@ -24,9 +30,12 @@ class Workload:
     dropout: float
     pretrained: str | None = None
     device: str = "cpu"
+    precision: str = "fp32"
     peers: tuple[str, ...] = (TRAINER, COMPILED)
-    steps: int = 8  # that a round times on a CPU
+    steps: int = 4  # that a round times
+    chats: str = "short"  # or long, or mixed
     more: dict[str, Any] = field(default_factory=dict)  # of Etude's keys, which the plain loops read too
+    sizes: dict[str, dict[str, Any]] = field(default_factory=dict)  # the fields that differ in each
 
     @property
     def masked(self) -> bool:
@@ -36,6 +45,15 @@ class Workload:
     def is_classification(self) -> bool:
         return self.recipe == "classify"
 
+    @property
+    def is_chat(self) -> bool:
+        return self.recipe == "instruct"
+
+    @property
+    def unit(self) -> str:
+        """What its speed is counted in. The sides may read a shared prefix a different number of times."""
+        return "chats" if self.is_chat else "tokens"
+
     def settings(self) -> dict[str, Any]:
         """Return Etude's keys, with the optimizer set to Trainer's defaults."""
         shape = {
@@ -44,11 +62,9 @@ class Workload:
             "model.hidden": self.hidden,
             "model.heads": self.heads,
         }
-        on_gpu = {
-            "train.precision": "bf16",
-            "data.isolate_documents": False,  # Trainer has no such thing
-            "checkpoint.minutes": 0,
-        }
+        on_gpu = {"checkpoint.minutes": 0}
+        if not self.is_chat:
+            on_gpu["data.isolate_documents"] = False  # Trainer has no such thing
         if self.pretrained:
             shape = {"objective.teacher" if self.recipe == "distill" else "model.pretrained": self.pretrained}
         elif not self.vocab_size:
@@ -59,6 +75,7 @@ class Workload:
             "data.valid": 0,
             "train.batch_size": self.batch_size,
             "train.device": self.device,
+            "train.precision": self.precision,
             "optim.name": "adamw",
             "optim.lr": 5e-5,
             "optim.betas": "[0.9, 0.999]",
@@ -77,13 +94,7 @@ class Workload:
         Causal attention needs half of its scores, and a masked head 15% of the tokens.
         """
         blocks, attention = 12 * self.layers * self.hidden**2, 2 * self.layers * self.hidden * self.seq_len
-        if self.is_classification:
-            attention *= MEAN_ROW / self.seq_len
         spared = 9 * self.hidden**2  # in the last block, for a token that the loss does not read
-        if self.device == "cpu":  # where its query is spared too
-            spared += self.hidden**2 + attention / self.layers
-        if self.is_classification:
-            return 6 * (blocks + attention - spared * (1 - 1 / MEAN_ROW))
         if self.masked:
             return 6 * (
                 blocks + attention - 0.85 * spared + 0.15 * self.hidden * (self.hidden + self.vocab_size)
@@ -138,7 +149,29 @@ WORKLOADS = {
         dropout=0.1,
         pretrained="sentence-transformers/all-MiniLM-L6-v2",
         peers=(TRAINER, COMPILED, GROUPED),
-        steps=50,  # Trainer sorts this many batches at a time, so fewer would have only the longest rows
+        steps=16,
+    ),
+    "chat-lora": Workload(
+        "LoRA of rank 8 on SmolLM2-135M-Instruct, 8 chats a step with one system prompt of 16 words",
+        "instruct",
+        layers=30,
+        hidden=576,
+        heads=9,
+        vocab_size=49152,
+        batch_size=8,
+        seq_len=1024,
+        dropout=0.0,
+        pretrained=SMOL_CHAT,
+        peers=(_CHAT_PEER,),
+        more={"model.lora.rank": 8},
+        sizes={
+            "small": {"title": "LoRA of rank 8 on SmolLM2-135M-Instruct, one chat a step", "batch_size": 1},
+            "large": {
+                "title": "LoRA of rank 8 on SmolLM2-135M-Instruct, 4 dialogues a step, a long system prompt",
+                "batch_size": 4,
+                "chats": "long",
+            },
+        },
     ),
     "electra": Workload(
         "ELECTRA, 4 layers, hidden size 256 (the generator's 64), vocabulary 30,522, 32 x 128 tokens",
@@ -224,6 +257,7 @@ WORKLOADS = {
         seq_len=1024,
         dropout=0.0,
         device="cuda",
+        steps=20,
     ),
     "bert": Workload(
         "BERT-base masked LM on rows of 512 tokens",
@@ -236,5 +270,23 @@ WORKLOADS = {
         seq_len=512,
         dropout=0.1,
         device="cuda",
+        steps=20,
+    ),
+    "llama-lora": Workload(
+        "LoRA of rank 8 on Llama 3.2 1B's shape, on chats of mixed lengths",
+        "instruct",
+        layers=16,
+        hidden=2048,
+        heads=32,
+        vocab_size=128256,
+        batch_size=16,
+        seq_len=1024,
+        dropout=0.0,
+        pretrained=RANDOM_LLAMA,
+        device="cuda",
+        peers=(_CHAT_PEER,),
+        steps=20,
+        chats="mixed",
+        more={"model.lora.rank": 8},
     ),
 }
