@@ -10,13 +10,14 @@ etude.Model.stream(): 0:prompt **
 etude.Plan: memory parameters steps time fits
 etude.RunResult: folder report status reason step steps best_step metrics details verdict curve model
 etude.RunResult.curve(): 0:key !key
-etude.embed(): 0:model !model 1:file !file output text_column audio_column pooling quiet ** encoding quantize
-etude.eval(): 0:model !model 1:task !task 2:data !data output tensor quiet ** quantize
+etude.embed(): 0:model !model 1:file !file output text_column audio_column pooling quiet ** encoding quantize precision
+etude.eval(): 0:model !model 1:task !task 2:data !data output tensor quiet ** quantize precision
 etude.export(): 0:model !model 1:destination !destination format dtype shape quiet
-etude.generate(): 0:model !model 1:prompt tensor quiet ** quantize
-etude.load(): 0:model !model device quiet quantize
+etude.generate(): 0:model !model 1:prompt tensor quiet ** quantize precision
+etude.load(): 0:model !model device quiet quantize precision
 etude.plan(): 0:recipe quiet ** overwrite
 etude.predict(): 0:model !model 1:file !file output text_column choice_column audio_column quiet encoding quantize
+  precision
 etude.prepare(): 0:recipe quiet **
 etude.recipes(): 0:name
 etude.report(): '* output quiet'
@@ -88,11 +89,12 @@ etude plan: --devices --memory --device --tflops --json --overwrite
 etude prepare: ''
 etude eval: --limit --output --text-column --label-column --choice-column --audio-column --context --stride --wikitext
   --scoring --pattern --label-words --shots --shots-from --seed --fit-on --layer --per-frame --window --hidden --tensor
-  --json --answers-from --encoding --rope-factor --rope-theta --quantize
+  --json --answers-from --encoding --rope-factor --rope-theta --quantize --precision
 etude generate: --prompt --input --interactive --chat --max-new-tokens --temperature --top-k --top-p --repetition-penalty
-  --stop --samples --seed --tensor --json --encoding --quantize
-etude predict: --output --text-column --choice-column --audio-column --encoding --quantize
+  --stop --samples --seed --tensor --json --encoding --quantize --precision
+etude predict: --output --text-column --choice-column --audio-column --encoding --quantize --precision
 etude embed: --output --pooling --layer --normalize --context --text-column --audio-column --encoding --quantize
+  --precision
 etude export: --format --dtype --shape
 etude search: --speedup --milliseconds --method --task --candidates --generations --length --seed --json
 etude report: --output

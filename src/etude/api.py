@@ -100,18 +100,24 @@ def prepare(recipe: PathLike = "gpt", *, quiet: bool = False, **settings: Any) -
 
 @validate_arguments
 def load(
-    model: PathLike, *, device: str = "auto", quantize: str | None = None, quiet: bool = False
+    model: PathLike,
+    *,
+    device: str = "auto",
+    quantize: str | None = None,
+    precision: str = "auto",
+    quiet: bool = False,
 ) -> "Model":
     """Load a run folder, a checkpoint, a Hugging Face folder or a hub name.
 
     With `quantize="nf4"`, here and wherever a model is run, its blocks' matrices take 4 bits a value.
+    `precision` is `fp32`, `bf16` or `fp16`. `auto` is 16 bits on CUDA, and fp32 elsewhere.
     """
     from etude.assembly.load_model import load_model
     from etude.config.settings import build_config
 
     device = build_config({"train.device": device}).train.device
     with open_display(quiet):
-        loaded = load_model(os.fspath(model), device, quantize=quantize)
+        loaded = load_model(os.fspath(model), device, quantize=quantize, precision=precision)
     return loaded if quiet else replace(loaded, log_scope=_printing_warnings)
 
 
@@ -122,6 +128,7 @@ def generate(
     *,
     tensor: int = 1,
     quantize: str | None = None,
+    precision: str = "auto",
     quiet: bool = False,
     **options: Any,
 ) -> Any:
@@ -130,7 +137,10 @@ def generate(
     from etude.workflows.generate import open_generator
 
     sampling, prompts = parse_options(Sampling, options, generate), Prompts.of(prompt)
-    with open_display(quiet), open_generator(os.fspath(model), sampling, tensor, quantize) as generator:
+    with (
+        open_display(quiet),
+        open_generator(os.fspath(model), sampling, tensor, quantize, precision) as generator,
+    ):
         return prompts.to_result([result["text"] for result in generator.results(prompts.each)])
 
 
@@ -143,6 +153,7 @@ def eval(
     output: PathLike | None = None,
     tensor: int = 1,
     quantize: str | None = None,
+    precision: str = "auto",
     quiet: bool = False,
     **options: Any,
 ) -> dict[str, Any]:
@@ -155,7 +166,9 @@ def eval(
     chosen = parse_options(EvalOptions, options, eval)
     chosen = replace(chosen, encoding=parse_encoding(chosen.encoding))
     with open_display(quiet), inputs_as_files(data, chosen, tables) as (path, chosen):
-        return evaluate(os.fspath(model), task, path, chosen, to_output_path(output), tensor, quantize)
+        return evaluate(
+            os.fspath(model), task, path, chosen, to_output_path(output), tensor, quantize, precision
+        )
 
 
 @validate_arguments
@@ -169,6 +182,7 @@ def predict(
     audio_column: str | None = None,
     encoding: str | None = None,
     quantize: str | None = None,
+    precision: str = "auto",
     quiet: bool = False,
 ) -> list[dict[str, Any]]:
     """Return each row of `file`, in order, with its `prediction`, and write them to `output` if given."""
@@ -178,7 +192,16 @@ def predict(
     with open_display(quiet):
         name, path = os.fspath(model), to_output_path(output)
         predict(
-            name, file, path, text_column, choice_column, audio_column, encoding, quantize, results.append
+            name,
+            file,
+            path,
+            text_column,
+            choice_column,
+            audio_column,
+            encoding,
+            quantize,
+            precision,
+            results.append,
         )
     return results
 
@@ -194,6 +217,7 @@ def embed(
     pooling: str | None = None,
     encoding: str | None = None,
     quantize: str | None = None,
+    precision: str = "auto",
     quiet: bool = False,
     **options: Any,
 ) -> Any:
@@ -209,7 +233,18 @@ def embed(
     vectors: list[Any] = []
     with open_display(quiet):
         name, path = os.fspath(model), to_output_path(output)
-        embed_file(name, file, path, text_column, audio_column, embedding, encoding, quantize, vectors.append)
+        embed_file(
+            name,
+            file,
+            path,
+            text_column,
+            audio_column,
+            embedding,
+            encoding,
+            quantize,
+            precision,
+            vectors.append,
+        )
     return embedding.stack(vectors)
 
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from etude.config.schema import ModelConfig
 from etude.config.settings import validate_stored
 from etude.data.text.tokenizer import NoTokenizer, Tokenizer
-from etude.distributed.device import find_device
+from etude.distributed.device import find_device, inference_dtype
 from etude.errors import ConfigError, ModelError, error_context
 from etude.hf.backend.loading import check_size
 from etude.hf.backend.widened_weights import widen_in_passes
@@ -41,6 +41,7 @@ from etude.hf.tensor_files import (
 )
 from etude.hf.tokenizer import read_tokenizer
 from etude.inference.model import Model
+from etude.inference.precision import autocast_passes
 from etude.model import frozen
 from etude.model.config import LoRA, TransformerConfig
 from etude.model.lazy_weights import build_on_meta, materialize, set_values, store_as
@@ -69,10 +70,19 @@ def find_model(name: str) -> SavedModel:
     return AdapterModel(name, find_model) if is_adapter(name) else HubFormatModel(name)
 
 
-def load_model(name: str, device: str = "auto", headless: bool = False, quantize: str | None = None) -> Model:
+def load_model(
+    name: str,
+    device: str = "auto",
+    headless: bool = False,
+    quantize: str | None = None,
+    precision: str = "auto",
+) -> Model:
     """Load a model with its weights on `device`. If `headless`, a body without a head will do."""
+    found = find_device(device)
+    dtype = inference_dtype(precision, found)  # before a model takes minutes to download
     model = open_model(name, headless, quantize)
-    if load_weights(model.network, find_device(device)).device.type == "cpu":
+    load_weights(model.network, found, dtype)
+    if found.type == "cpu":
         keep_freed_memory()
     return model
 
@@ -90,9 +100,11 @@ def open_model(name: str, headless: bool = False, quantize: str | None = None) -
     return model
 
 
-def load_weights(network: Network, device: torch.device) -> Network:
-    """Put a network that is only to be run on a device. Matrices that were saved in 16 bits stay so."""
+def load_weights(network: Network, device: torch.device, dtype: torch.dtype = torch.float32) -> Network:
+    """Put a network that is only to be run, in `dtype`, on a device. Matrices saved in 16 bits stay small."""
+    frozen.narrow(network, dtype)
     widen_in_passes(materialize(network, device, frozen.find_frozen_matrices(network, trains=False)))
+    autocast_passes(network, dtype)
     return network
 
 

@@ -40,6 +40,13 @@ Quantize = Annotated[
     str | None,
     Option(metavar="nf4", help="Keep the blocks' matrices in 4 bits. It needs the quantize extra."),
 ]
+Precision = Annotated[
+    str,
+    Option(
+        metavar="auto|fp32|bf16|fp16",
+        help="The compute precision. auto: bf16 on CUDA (fp16 on cards without it), and fp32 elsewhere.",
+    ),
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 _PLACEHOLDERS = {int: "N", float: "X", Path: "FILE"}
 

@@ -66,6 +66,7 @@ def generate_command(
     encoding: arguments.Encoding = None,
     tensor: arguments.TensorSplit = 1,
     quantize: arguments.Quantize = None,
+    precision: arguments.Precision = "auto",
     as_json: arguments.Json = False,
 ) -> None:
     """Continue prompts with a language model, or fill their blanks with a GLM."""
@@ -85,7 +86,10 @@ def generate_command(
     )
     encoding = parse_encoding(encoding)
     prompts = [named.prompt for named in read_prompts(file, encoding)] if file else [prompt or ""]
-    with api.open_display(quiet=False), open_generator(model, sampling, tensor, quantize) as generator:
+    with (
+        api.open_display(quiet=False),
+        open_generator(model, sampling, tensor, quantize, precision) as generator,
+    ):
         if interactive:
             _run_interactively(generator, sampling, as_json)
         else:
@@ -156,6 +160,7 @@ def predict_command(
     audio_column: arguments.AudioColumn = None,
     encoding: arguments.Encoding = None,
     quantize: arguments.Quantize = None,
+    precision: arguments.Precision = "auto",
 ) -> None:
     """Give each row of a file its label, entities, choice or filled masks."""
     from etude.data.io.writers import to_json_line
@@ -164,7 +169,9 @@ def predict_command(
     # Not through `api.predict`, which keeps every result in order to return them.
     path, show = to_output_path(output), None if output else lambda row: print(to_json_line(row))
     with api.open_display(quiet=False):
-        predict(model, file, path, text_column, choice_column, audio_column, encoding, quantize, show)
+        predict(
+            model, file, path, text_column, choice_column, audio_column, encoding, quantize, precision, show
+        )
 
 
 def embed_command(
@@ -192,6 +199,7 @@ def embed_command(
     audio_column: arguments.AudioColumn = None,
     encoding: arguments.Encoding = None,
     quantize: arguments.Quantize = None,
+    precision: arguments.Precision = "auto",
 ) -> None:
     """Write a vector for each row of a file."""
     from etude.inference.embed import EmbedOptions
@@ -201,7 +209,15 @@ def embed_command(
     options = EmbedOptions(pooling, arguments.parse_layer(layer), normalize, context)
     with api.open_display(quiet=False):
         embed_file(
-            model, file, to_output_path(output), text_column, audio_column, options, encoding, quantize
+            model,
+            file,
+            to_output_path(output),
+            text_column,
+            audio_column,
+            options,
+            encoding,
+            quantize,
+            precision,
         )
 
 
@@ -277,6 +293,7 @@ def eval_command(
     hidden: Annotated[int, Option(help="probe: give it a hidden layer of this size, or 0 for none.")] = 0,
     tensor: arguments.TensorSplit = 1,
     quantize: arguments.Quantize = None,
+    precision: arguments.Precision = "auto",
     as_json: arguments.Json = False,
 ) -> None:
     """Score a model on held-out data."""

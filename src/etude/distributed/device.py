@@ -56,6 +56,18 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
+def inference_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """Return the dtype that `--precision` stands for on a device, for a model that is only run.
+
+    Only on CUDA is `auto` 16 bits. In fp32 a result equals that of `transformers`, whatever its batch.
+    """
+    if precision == "auto":
+        return compute_dtype(precision, device) if device.type == "cuda" else torch.float32
+    if precision not in DTYPES:
+        raise ConfigError(f"There is no precision {precision}. Choose from: auto, {', '.join(DTYPES)}.")
+    return DTYPES[precision]
+
+
 @contextmanager
 def configure_torch(device: torch.device, config: TrainConfig, sharing: int, frugal: bool) -> Iterator[None]:
     """Set PyTorch up for a run whose threads `sharing` ranks divide, and put it back afterwards.

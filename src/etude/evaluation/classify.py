@@ -43,7 +43,7 @@ from etude.tasks.choice import (
     find_question_columns,
     read_answers,
 )
-from etude.tasks.classification import MAX_SCORES, class_answer, find_input_columns, threshold_logits
+from etude.tasks.classification import MAX_SCORES, class_answers, find_input_columns, threshold_logits
 from etude.tasks.cloze import ClozeRow, Pattern
 from etude.tasks.cloze_scoring import adapt_cloze_task, blank_scores, cloze_answer, cloze_scores
 from etude.tasks.metrics import (
@@ -93,7 +93,7 @@ def evaluate_classify(model: Model, data: str, options: EvalOptions) -> EvalResu
     encoded = encode_rows(model.tokenizer, pairs, network.seq_len)
     size = max(1, MAX_SCORES // len(task.labels))
     parts = (encoded[start : start + size] for start in range(0, len(encoded), size))
-    scores = (torch.cat(run_head(network, part)) for part in parts)
+    scores = (run_head(network, part) for part in parts)
     result = _build_result(scores, targets, task, table, scored)
     return result.with_metrics({"truncated_rows": sum(row.truncated for row in encoded)})
 
@@ -210,7 +210,7 @@ def _build_result(
         exact += (predicted == actual).all(dim=1).tolist()
         counted = torch.stack([predicted & actual, predicted, actual], dim=2).flatten(1).nonzero()
         cells.append(counted + torch.tensor([len(answers), 0]))
-        answers += [class_answer(row, task) for row in scores]
+        answers += class_answers(scores, task)
     metrics = class_metrics(tallies, task.problem) | mean_with_stderr("accuracy", exact)
     metrics |= _macro_f1_stderr(torch.cat(cells), len(scored), len(task.labels))
     details = class_details(tallies, task.labels, task.thresholds)
@@ -236,7 +236,7 @@ def _regression_result(
     ranks = class_tallies(_ranks(scores[:, 0])[:, None], _ranks(true), task.problem, held_out=True)
     metrics["spearman"] = class_metrics(ranks, task.problem)["pearson"]
     metrics |= mean_with_stderr("mae", (scores[:, 0] - true).abs().tolist())
-    predictions = table.merge_answers(scored, (class_answer(row, task) for row in scores))
+    predictions = table.merge_answers(scored, class_answers(scores, task))
     return EvalResult(metrics | {"rows": len(scored)}, {}, predictions)
 
 

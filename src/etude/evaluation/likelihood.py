@@ -5,7 +5,7 @@ ancestors. What all groups begin with, such as few-shot examples, is read once b
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Generic, NamedTuple, TypeVar
 
@@ -21,9 +21,9 @@ from etude.data.text.tokenizer import Tokenizer
 from etude.inference.model import Model
 from etude.model.backbone import ModelInput
 from etude.model.cache import SharedPrefixCache, XLMemory
-from etude.model.layout import WIDEST_WHOLE_MASK, Layout
+from etude.model.layout import WIDEST_WHOLE_MASK, Layout, Movable
 from etude.model.networks import TokenPredictor
-from etude.tasks.base import batch_by_length, rows_at_once
+from etude.tasks.base import batch_by_length, join_batches, rows_at_once
 from etude.utils.logging import logger
 
 _SORTED_AT_ONCE = 4096  # rows
@@ -104,14 +104,19 @@ def _score_requests(model: Model, groups: Sequence[Sequence[Request]]) -> Iterat
         if max(len(request.tokens) for request in requests) - shared > WIDEST_WHOLE_MASK:
             shared = 0  # rows that follow a cache get their mask whole, which is quadratic in their length
     if shared:
-        cache, tokens = SharedPrefixCache(), torch.tensor(requests[0].tokens[:shared], device=network.device)
-        layout = Layout.of([shared], causal=True).to(network.device)
-        network.backbone(ModelInput(layout, tokens, output_positions=tokens[:0]), cache)
-    trees, scores = [_Tree(group, shared) for group in groups], dict[int, list[Score]]()
+        cache, tokens = SharedPrefixCache(), torch.tensor(requests[0].tokens[:shared])
+        prefix = ModelInput(Layout.of([shared], causal=True), tokens, output_positions=tokens[:0])
+        network.backbone(prefix.to(network.device), cache)
+    trees, results, places = [_Tree(group, shared) for group in groups], list[Tensor](), []
+    starts = np.cumsum([0, *(sum(request.scored for request in group) for group in groups)])
     for batch in batch_by_length([len(tree.tokens) for tree in trees], network.device, progress=True):
-        batch_trees = [trees[index] for index in batch]
-        scores.update(zip(batch, _score_trees(network, batch_trees, cache), strict=True))
-    return (score for index in range(len(trees)) for score in scores[index])
+        result, order = _score_trees(network, [trees[index] for index in batch], cache)
+        results.append(result)
+        places.append(np.concatenate([np.arange(starts[at], starts[at + 1]) for at in batch])[order].tolist())
+    scores = join_batches(results, places).double().numpy() if results else np.empty((0, 2))
+    ends = np.cumsum([request.scored for request in requests])
+    each = (scores[end - request.scored : end].T for request, end in zip(requests, ends, strict=True))
+    return (Score(float(log_probs.sum()), tuple(map(bool, hits))) for log_probs, hits in each)
 
 
 class _Tree:
@@ -136,7 +141,8 @@ class _Tree:
 
 def _score_trees(
     network: TokenPredictor, trees: Sequence[_Tree], cache: SharedPrefixCache | None
-) -> Iterator[list[Score]]:
+) -> tuple[Tensor, NDArray[np.int64]]:
+    """Return [targets, 2] on the device, of log-probabilities and hits, and which target each is for."""
     device, lengths = network.device, [len(tree.tokens) for tree in trees]
     layout = Layout.of(lengths, causal=True)
     if cache or any(len(tree.requests) > 1 for tree in trees):
@@ -146,30 +152,37 @@ def _score_trees(
     offsets = [(int(start), tree) for start, tree in zip(np.cumsum([0, *lengths]), trees, strict=False)]
     nodes = torch.tensor([start + n for start, tree in offsets for r in tree.requests for n in tree.paths[r]])
     targets = torch.tensor([t for tree in trees for r in tree.requests for t in r.tokens[-r.scored :]])
-    tokens = torch.tensor([token for tree in trees for token in tree.tokens], device=device)
+    tokens = torch.tensor([token for tree in trees for token in tree.tokens])
     scored, rows = nodes.unique(return_inverse=True)
-    log_probs, hits = (torch.empty(len(nodes), dtype=dtype) for dtype in (torch.float64, torch.bool))
-    first = 0
-    for logits in _iter_logits(network, tokens, layout.to(device), scored.to(device), cache):
-        here = (rows >= first) & (rows < first + len(logits))
-        own, ids = (rows[here] - first).to(device), targets[here].to(device)
-        picked, peaks = logits[own, ids], logits.amax(dim=1)
+    rows, order = rows.sort(stable=True)  # so that a chunk of logits serves a slice of the targets
+    picks, results, first = _Picks(rows, targets[order]).to(device), [], 0
+    for logits in _iter_logits(
+        network, ModelInput(layout, tokens, output_positions=scored).to(device), cache
+    ):
+        here = slice(*np.searchsorted(rows.numpy(), [first, first + len(logits)]))
+        own, ids = picks.rows[here] - first, picks.ids[here]
+        picked, (peaks, best) = logits[own, ids], logits.max(dim=1)
         totals = logits.sub_(peaks[:, None]).exp_().sum(dim=1).log_() + peaks
-        log_probs[here], hits[here] = (picked - totals[own]).cpu().double(), (picked == peaks[own]).cpu()
+        results.append(torch.stack([picked - totals[own], best[own] == ids], dim=1))
         first += len(logits)
-    sizes = [request.scored for tree in trees for request in tree.requests]
-    each = zip(log_probs.split(sizes), hits.split(sizes), strict=True)
-    scores = (Score(float(log_prob.sum()), tuple(hit.tolist())) for log_prob, hit in each)
-    return ([next(scores) for _ in tree.requests] for tree in trees)
+    return torch.cat(results), order.numpy()
+
+
+@dataclass(frozen=True)
+class _Picks(Movable):
+    """Where the targets are among a batch's logits."""
+
+    rows: Tensor  # [targets]
+    ids: Tensor  # [targets]
 
 
 def _iter_logits(
-    network: TokenPredictor, tokens: Tensor, layout: Layout, scored: Tensor, cache: SharedPrefixCache | None
+    network: TokenPredictor, inputs: ModelInput, cache: SharedPrefixCache | None
 ) -> Iterator[Tensor]:
     if not network.capabilities.separate_head:
-        yield network.logits(tokens, layout, scored).float()
+        yield network.outputs(inputs).logits().float()
         return
-    hidden = network.backbone(ModelInput(layout, tokens, output_positions=scored), cache).hidden_states
+    hidden = network.backbone(inputs, cache).hidden_states
     for chunk in hidden.split(max(1, _LOGITS_AT_ONCE // network.architecture.vocab_size)):
         yield network.apply_head(chunk).logits().float()
 
@@ -197,10 +210,14 @@ def score_token_rows(
     if memory:
         yield from _score_with_memory(network, map(iter, documents), memory)
         return
-    rows = (piece for document in documents for piece in document)
+    rows, done = (piece for document in documents for piece in document), list[RowScore[Key]]()
     while pool := list(islice(rows, _SORTED_AT_ONCE)):
         for batch in batch_by_length([len(piece.row.inputs) for piece in pool], network.device):
-            yield from _score_rows(network, [pool[index] for index in batch], None)
+            own = [pool[index] for index in batch]
+            running = _score_rows(network, own, None)
+            yield from done  # the caller works on the batch before, while a GPU works on this one
+            done = _split_scores(own, running)
+    yield from done
 
 
 def _score_with_memory(
@@ -228,19 +245,26 @@ def _score_with_memory(
                 busy, rows = [*busy, index], [*rows, piece]
         if not busy:
             return
-        memory = XLMemory(states[busy], lengths[busy], collate_segments(segments, size).to(device))
-        yield from _score_rows(network, rows, memory)
+        if len(busy) < len(lanes):
+            states, lengths = states[busy], lengths[busy]
+        memory = XLMemory(states, lengths, collate_segments(segments, size).to(device))
+        yield from _split_scores(rows, _score_rows(network, rows, memory))
         lanes, (states, lengths) = [lanes[index] for index in busy], memory.next_state()
 
 
 @torch.no_grad()
-def _score_rows(
-    network: TokenPredictor, rows: Sequence[KeyedRow[Key]], memory: XLMemory | None
-) -> list[RowScore[Key]]:
+def _score_rows(network: TokenPredictor, rows: Sequence[KeyedRow[Key]], memory: XLMemory | None) -> Tensor:
+    """Return [2, targets] on the device: the losses, and whether each target was the likeliest."""
     inputs = ScoredInputs.of([piece.row for piece in rows]).to(network.device)
     loss = network.loss(inputs.tokens, inputs.layout, inputs.targets, inputs.scored, memory)
     assert loss.best is not None  # nothing is being trained
+    return torch.stack([loss.each, inputs.targets == loss.best])
+
+
+def _split_scores(rows: Sequence[KeyedRow[Key]], scores: Tensor) -> list[RowScore[Key]]:
+    """Wait for the result of `_score_rows`, and give each row its part."""
+    losses, hits = scores.cpu().numpy()
     cuts = np.cumsum([len(piece.row.targets) for piece in rows])[:-1]
-    losses = np.split(loss.each.cpu().numpy(), cuts)
-    hits = np.split(inputs.targets.eq(loss.best).cpu().numpy(), cuts)
-    return list(map(RowScore, (piece.key for piece in rows), losses, hits))
+    return list(
+        map(RowScore, (piece.key for piece in rows), np.split(losses, cuts), np.split(hits > 0, cuts))
+    )

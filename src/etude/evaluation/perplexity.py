@@ -289,14 +289,18 @@ def score_masked(model: Model, text: TokenView, context: int | None) -> dict[str
 def _score_masks(model: Model, text: TokenView, context: int) -> _Sums:
     network, size = model.masked_model, max(1, _BATCH_TOKENS // context)
     passages, masker = cut_by_document(text, context - 2), Masker(model.tokenizer, _MASK_PROBABILITY, "token")
+    sums, counts = [], []
     for first in range(0, len(passages), size):
         rows = [build_single_row(each, model.tokenizer).tokens for each in passages[first : first + size]]
         masked = [masker(row, Stream(0).fork(at).generator()) for at, row in enumerate(rows, start=first)]
         inputs = ScoredInputs.masked(rows, masked).to(network.device)
         loss = network.loss(inputs.tokens, inputs.layout, inputs.targets, inputs.scored)
         assert loss.best is not None  # nothing is being trained
-        yield float(loss.total), int(inputs.targets.eq(loss.best).sum()), len(inputs.targets)
+        sums.append(torch.stack([loss.total, inputs.targets.eq(loss.best).sum()]))
+        counts.append(len(inputs.targets))
         report_progress("Scoring", first + len(rows), len(passages))
+    for (nats, right), count in zip(torch.stack(sums).tolist() if sums else (), counts, strict=True):
+        yield nats, int(right), count
 
 
 def _score_blanks(model: Model, text: TokenView, context: int) -> _Sums:

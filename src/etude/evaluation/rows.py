@@ -124,12 +124,14 @@ def count_unknown_inputs(model: Model) -> Iterator[dict[str, float]]:
         yield metrics
         return
     # Padding and the special tokens around a text are no part of the data.
+    ids = torch.arange(model.network.architecture.vocab_size)
     special = torch.tensor(sorted(model.tokenizer.special_tokens.keys() - {unknown_id}), dtype=torch.int64)
-    special, counts = special.to(model.network.device), list[Tensor]()
+    # A table to look ids up in, since `isin` on a GPU may wait for it.
+    kinds = torch.stack([ids == unknown_id, torch.isin(ids, special, invert=True)], dim=1)
+    kinds, counts = kinds.to(model.network.device), list[Tensor]()
 
     def count(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        is_unknown, is_data = inputs[0] == unknown_id, torch.isin(inputs[0], special, invert=True)
-        counts.append(torch.stack([is_unknown.sum(), is_data.sum()]))
+        counts.append(kinds.index_select(0, inputs[0].flatten()).sum(dim=0))
 
     with model.network.token_embedding.register_forward_pre_hook(count):
         yield metrics

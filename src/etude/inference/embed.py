@@ -17,11 +17,21 @@ from etude.data.io.rows import CHUNK_ROWS, Row
 from etude.data.text.encode import EncodedText
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, DataError, suggest
+from etude.inference.pooling import PooledTokens, pool
 from etude.inference.sentence_transformers import SentenceModules
+from etude.model.backbone import ModelInput
 from etude.model.config import TransformerConfig
 from etude.model.networks import Network
 from etude.tasks.audio import ClipFinder, chunk_states, frame_states, mean_state, usable_clips
-from etude.tasks.base import Pipeline, batch_by_length, check_each_row, check_header, check_text, encode_rows
+from etude.tasks.base import (
+    Pipeline,
+    batch_by_length,
+    check_each_row,
+    check_header,
+    check_text,
+    encode_rows,
+    join_batches,
+)
 from etude.utils.logging import silenced
 
 Vectors = NDArray[np.float32]
@@ -31,14 +41,8 @@ _DEFAULT_CONTEXT = 2048
 _UNPOOLED_ROWS = 32  # at a time: each has a vector for every token
 _NO_VECTOR = "so they get no vector: NaN in an array, and null in a table"
 
-# Ways to make one vector of a row's states, whose first axis is its tokens or frames.
-POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
-    "mean": lambda states: states.mean(dim=0),
-    "first": lambda states: states[0].clone(),
-    "last": lambda states: states[-1].clone(),
-    "max": lambda states: states.amax(dim=0),
-    "none": lambda states: states,
-}
+# The choices of `--pooling`, each with its name in `pooling.py`.
+POOLINGS = {"mean": "mean", "first": "cls", "last": "lasttoken", "max": "max", "none": "none"}
 
 
 @dataclass(frozen=True)
@@ -97,9 +101,13 @@ class EmbedOptions:
         self, network: Network, tokenizer: Tokenizer, rows: Sequence[Sequence[str]]
     ) -> list[Vectors]:
         """Return the vectors of each text or pair of texts."""
-        depths, pool = parse_layer(self.layer, network.architecture), POOLINGS[self.pooling or "mean"]
+        depths = parse_layer(self.layer, network.architecture)
         encoded = encode_rows(tokenizer, rows, self.max_tokens(network.architecture))
-        return _run_batches(network, encoded, depths, lambda states: self._finish(pool(states)))
+        if self.pooling == "none":
+            return list(map(self._finish, _token_states(network, encoded, depths)))
+        return list(
+            self._finish(_pooled_states(network, encoded, depths, [POOLINGS[self.pooling or "mean"]]))
+        )
 
     def stack(self, vectors: list[Vectors]) -> Vectors | list[Vectors]:
         """Stack the rows' vectors into one array, unless they are unpooled and so differ in length."""
@@ -125,7 +133,10 @@ class EmbedOptions:
                 return frame_states(network, clip, chunks)
             if pooling == "mean":
                 return mean_state(chunks)
-            return POOLINGS[pooling](torch.stack([POOLINGS[pooling](chunk) for chunk in chunks]))
+            return pool_row(torch.stack(list(map(pool_row, chunks))))
+
+        def pool_row(states: Tensor) -> Tensor:
+            return pool(states, PooledTokens.of([len(states)]), [POOLINGS[pooling]])[0]
 
         def read_clips(rows: Sequence[Row]) -> list[Clip]:
             found, report = finder.clips(rows)
@@ -161,32 +172,49 @@ def _sentence_encoder(
     tokenizer = modules.adapt_tokenizer(tokenizer, length)
     unpooled = modules.count_unpooled_tokens(tokenizer)
 
-    def finish(states: Tensor) -> Vectors:
-        vector = modules.vector(states[:, 0], unpooled)
-        return (F.normalize(vector, dim=-1) if options.normalize else vector).numpy()
-
     def embed(rows: Sequence[Sequence[str]]) -> list[Vectors]:
-        prompted = [[modules.prompt + first, *rest] for first, *rest in rows]
-        return _run_batches(network, encode_rows(tokenizer, prompted, length), [architecture.layers], finish)
+        encoded = encode_rows(tokenizer, [[modules.prompt + first, *rest] for first, *rest in rows], length)
+        pooled = _pooled_states(network, encoded, [architecture.layers], modules.poolings, unpooled)
+        vectors = modules.finish(pooled[:, 0])
+        return list((F.normalize(vectors, dim=-1) if options.normalize else vectors).numpy())
 
     return embed
 
 
 @torch.no_grad()
-def _run_batches(
+def _pooled_states(
     network: Network,
     encoded: Sequence[EncodedText],
     depths: Sequence[int],
-    finish: Callable[[Tensor], Vectors],
-) -> list[Vectors]:
-    """Run the rows in batches, and `finish` each one's states, [tokens, depths, hidden]."""
-    lengths, vectors = [len(row.ids) for row in encoded], {}
-    for batch in batch_by_length(lengths, network.device, progress=True):
+    poolings: Sequence[str],
+    skipped: int = 0,
+) -> Tensor:
+    """Return [rows, depths, features] on the host, pooled without each row's first `skipped` tokens."""
+    batches, pooled = [], []
+    for batch, lengths, inputs in _iter_batches(network, encoded):
+        tokens = PooledTokens.of(lengths, skipped).to(network.device)
+        pooled.append(pool(network.states_at(inputs, depths).float(), tokens, poolings))
+        batches.append(batch)
+    return join_batches(pooled, batches)
+
+
+@torch.no_grad()
+def _token_states(network: Network, encoded: Sequence[EncodedText], depths: Sequence[int]) -> list[Tensor]:
+    """Return each row's [tokens, depths, hidden]. They are large, so each batch's leave the device."""
+    states = dict[int, Tensor]()
+    for batch, lengths, inputs in _iter_batches(network, encoded):
+        states.update(zip(batch, network.states_at(inputs, depths).float().cpu().split(lengths), strict=True))
+    return [states[index] for index in range(len(encoded))]
+
+
+def _iter_batches(
+    network: Network, encoded: Sequence[EncodedText]
+) -> Iterator[tuple[list[int], list[int], ModelInput]]:
+    """Yield each batch's rows, their lengths, and its input on the network's device."""
+    lengths, device = [len(row.ids) for row in encoded], network.device
+    for batch in batch_by_length(lengths, device, progress=True):
         inputs = collate_rows([encoded[index] for index in batch], network.architecture.causal)
-        states = network.states_at(inputs.to(network.device), depths).float().cpu()
-        for index, own in zip(batch, states.split([lengths[index] for index in batch]), strict=True):
-            vectors[index] = finish(own)
-    return [vectors[index] for index in range(len(encoded))]
+        yield batch, [lengths[index] for index in batch], inputs.to(device)
 
 
 def parse_layer(layer: int | str, architecture: TransformerConfig) -> list[int]:

@@ -4,7 +4,6 @@ They are followed without that library, and no code that the files name is run.
 """
 
 import json
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +11,6 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import tokenizers
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -20,19 +18,9 @@ from etude.config.settings import validate_stored
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ModelError
 from etude.hf.tensor_files import open_tensors
+from etude.inference.pooling import POOLINGS
 from etude.utils.files import read_json
 from etude.utils.remote_fs import is_plain_name
-
-# By their names in sentence-transformers. Each pools [tokens, hidden] from the token `first` on.
-_POOLINGS: dict[str, Callable[[Tensor, int], Tensor]] = {
-    "cls": lambda states, first: states[first],
-    "max": lambda states, first: states[first:].amax(dim=0),
-    "mean": lambda states, first: states[first:].mean(dim=0),
-    "mean_sqrt_len_tokens": lambda states, first: states[first:].sum(dim=0) / math.sqrt(len(states) - first),
-    "weightedmean": lambda states, first: _weighted_mean(states, first),
-    "lasttoken": lambda states, first: states[-1],
-}
-
 
 FindFile = Callable[[str], Path | None]
 Step = Callable[[Tensor], Tensor]
@@ -134,13 +122,11 @@ class SentenceModules:
         ids = tokenizer.encode(self.prompt)
         return len(ids) - 1 if ids and ids[-1] in tokenizer.special_tokens else len(ids)
 
-    def vector(self, states: Tensor, unpooled: int) -> Tensor:
-        """Return one text's vector, from the last layer's [tokens, hidden] of states."""
-        first = min(unpooled, len(states) - 1)
-        vector = torch.cat([_POOLINGS[name](states, first) for name in self.poolings], dim=-1)
+    def finish(self, pooled: Tensor) -> Tensor:
+        """Return the texts' final vectors, from the pooled [rows, features]."""
         for step in self.steps:
-            vector = step(vector)
-        return vector
+            pooled = step(pooled)
+        return pooled
 
 
 def find_body_folder(find: FindFile, source: str) -> str:
@@ -213,7 +199,7 @@ def _read_poolings(files: _Files, settings: dict[str, Any]) -> tuple[str, ...]:
     named = files.setting(str | list[str] | None, settings, "pooling_mode")
     flagged = [mode for flag, mode in _POOLING_FLAGS.items() if settings.get(flag)]
     modes = [named] if isinstance(named, str) else named or flagged or ["mean"]
-    if unknown := [mode for mode in modes if mode not in _POOLINGS]:
+    if unknown := [mode for mode in modes if mode not in POOLINGS]:
         raise files.unsupported(f"its pooling is {unknown[0]}")
     return tuple(modes)
 
@@ -249,8 +235,3 @@ def _build_dense(files: _Files, module: _Module, settings: dict[str, Any]) -> St
         return result + (vectors if residual is None else F.linear(vectors, residual))
 
     return dense
-
-
-def _weighted_mean(states: Tensor, first: int) -> Tensor:
-    weights = torch.arange(first + 1, len(states) + 1, dtype=states.dtype)
-    return weights @ states[first:] / weights.sum()

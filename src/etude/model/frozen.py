@@ -18,6 +18,8 @@ from etude.model.networks import Network
 from etude.ops.storage import NF4_BLOCK, empty_nf4, full_shape, is_nf4, round_to_nf4
 from etude.utils.logging import logger
 
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
 
 def find_frozen_matrices(root: nn.Module, trains: bool = True) -> set[Tensor]:
     """Return the weights that may keep their file's 16 bits. Unless `root` `trains`, all count as frozen.
@@ -40,6 +42,28 @@ def match_saved_dtypes(frozen: Iterable[Tensor], saved: Mapping[Tensor, torch.dt
     for weight in frozen:
         if weight.is_meta and not is_nf4(weight) and saved.get(weight) in (torch.bfloat16, torch.float16):
             store_as(weight, torch.empty(weight.shape, dtype=saved[weight], device="meta"))
+
+
+def narrow(network: Network, dtype: torch.dtype) -> None:
+    """Have the matrices that passes in a 16-bit `dtype` would cast load in it, if the network is only run.
+
+    They are those of the blocks, with any adapter's, and the projection onto the vocabulary.
+    """
+    if dtype == torch.float32:
+        return
+    routers = {module.router for module in network.modules() if isinstance(module, SparseMLP)}
+    in_blocks = (layer for block in network.blocks for layer in block.modules() if layer not in routers)
+    for layer in (*in_blocks, *find_vocabulary_layers(network)):
+        for name, weight in layer.named_parameters(recurse=False):
+            is_plain = type(weight) is nn.Parameter and weight.dtype in _FLOATS and weight.ndim > 1
+            if is_plain and "bias" not in name and _is_quantizable(layer, weight):
+                store_as(weight, torch.empty(weight.shape, dtype=dtype, device="meta"))
+
+
+def find_vocabulary_layers(network: Network) -> list[nn.Linear]:
+    """Return the layer that projects onto the vocabulary, if there is one."""
+    vocabulary = set(network.vocabulary_tensors())
+    return [each for each in network.modules() if isinstance(each, nn.Linear) and each.weight in vocabulary]
 
 
 def find_quantizable(network: Network) -> dict[Tensor, nn.Module]:

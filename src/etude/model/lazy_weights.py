@@ -113,12 +113,14 @@ def store_as(parameter: Any, like: Tensor) -> None:
 def read_stored(parameter: Tensor, device: torch.device | str, keeps_16_bits: bool) -> Tensor:
     """Read a parameter's whole value, and return it in the format that it is to be held in.
 
-    That is its own, unless it `keeps_16_bits` and its source gives those. NF4 is packed on `device`.
+    That is its own. But one in fp32 that `keeps_16_bits` takes those, if its source gives them. NF4 is packed
+    on `device`.
     """
     values = _get_stored_source(parameter)()
     if is_nf4(parameter):
         return values if is_nf4(values) else pack_nf4(values, device)
-    return values if keeps_16_bits and is_compact(values) else values.to(parameter.dtype)
+    keeps = keeps_16_bits and is_compact(values) and not is_compact(parameter)
+    return values if keeps else values.to(parameter.dtype)
 
 
 def materialize(

@@ -28,10 +28,11 @@ from etude.data.text.tokenizer import Tokenizer
 from etude.model.heads import AudioClassifier, label_scores
 from etude.model.networks import Network
 from etude.tasks.base import Answer, Pipeline, TableSample, batch_by_length
-from etude.tasks.classification import TEXT_CLASSIFICATION, class_answer, empty_answer
+from etude.tasks.classification import TEXT_CLASSIFICATION, class_answers, empty_answer
 from etude.utils.logging import logger, report_progress
 
 _FRAMES_AT_ONCE = 2**15  # read together, and sorted by length
+_CLIPS_AT_ONCE = 2048  # in a pass of a classifier's head
 
 
 class ClipFinder:
@@ -112,10 +113,9 @@ def _iter_states(network: Network, chunks: Sequence[ClipSlice], depths: Sequence
 @torch.no_grad()
 def audio_scores(network: AudioClassifier, clips: Sequence[Clip]) -> Tensor:
     """Return [clips, labels] of scores, in the target's own unit."""
-    scores = [
-        network.from_means(mean_state(chunks)[None].to(network.device)).values.cpu()
-        for chunks in chunk_states(network, clips, network.depths, network.seq_len)
-    ]
+    means, scores = map(mean_state, chunk_states(network, clips, network.depths, network.seq_len)), []
+    while group := list(islice(means, _CLIPS_AT_ONCE)):
+        scores.append(network.from_means(torch.stack(group).to(network.device)).values.cpu())
     return label_scores(torch.cat(scores), network.task).double() * network.task.scale + network.task.shift
 
 
@@ -128,11 +128,9 @@ def build_pipeline(network: AudioClassifier, tokenizer: Tokenizer, sample: Table
         if report:
             logger.warning(report)
         clips = list(usable_clips(found).values())
-        scores = iter(audio_scores(network, clips) if clips else ())
+        answers = iter(class_answers(audio_scores(network, clips), network.task) if clips else ())
         return [
-            {"prediction": None, "error": each.reason}
-            if isinstance(each, BadClip)
-            else class_answer(next(scores), network.task)
+            {"prediction": None, "error": each.reason} if isinstance(each, BadClip) else next(answers)
             for each in found
         ]
 

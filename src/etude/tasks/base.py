@@ -9,6 +9,7 @@ from copy import copy
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -53,6 +54,15 @@ def batch_by_length(
         first, done = first + len(batch), done + sum(lengths[index] for index in batch)
         if progress:
             report_progress("Running the model", done, total)
+
+
+def join_batches(results: Sequence[Tensor], batches: Sequence[Sequence[int]]) -> Tensor:
+    """Bring the results of all batches to the host, with one wait for the device, and put them in order.
+
+    `batches` has the row that each result belongs to. The results of one row keep their order.
+    """
+    rows = torch.from_numpy(np.concatenate(batches))
+    return torch.cat(list(results)).cpu().index_select(0, rows.argsort(stable=True))
 
 
 class Table(Protocol):
@@ -194,19 +204,20 @@ def encode_rows(tokenizer: Tokenizer, rows: Sequence[Sequence[str]], seq_len: in
 @torch.inference_mode()
 def run_head(
     network: TaskNetwork, rows: Sequence[EncodedText], positions: Sequence[Sequence[int]] | None = None
-) -> list[Tensor]:
-    """Return [outputs, labels] of scores for each row, in the target's own unit.
+) -> Tensor:
+    """Return [outputs, labels] of scores in the target's own unit, row after row.
 
     A row has one output, or one for each of its `positions`.
     """
-    scores, device = dict[int, Tensor](), network.device
+    if not rows:  # as when no text that is to be tagged has a token
+        return torch.empty(0, len(network.task.labels), dtype=torch.float64)
+    scores, owners, device = [], [], network.device
     for batch in batch_by_length([len(row.ids) for row in rows], device, progress=True):
         batch_positions = positions and [positions[index] for index in batch]
         inputs = collate_rows([rows[index] for index in batch], network.architecture.causal, batch_positions)
-        values = network.scores(inputs.to(device)).cpu().double() * network.task.scale + network.task.shift
-        sizes = list(map(len, batch_positions)) if batch_positions else 1
-        scores.update(zip(batch, values.split(sizes), strict=True))
-    return [scores[index] for index in range(len(rows))]
+        scores.append(network.scores(inputs.to(device)))
+        owners.append([index for index in batch for _ in positions[index]] if positions else batch)
+    return join_batches(scores, owners).double() * network.task.scale + network.task.shift
 
 
 def check_text(rows: Sequence[Row], column: ColumnChoice) -> None:

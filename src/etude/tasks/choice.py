@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from etude.config.settings import Settings
@@ -248,7 +247,7 @@ def answer_questions(
     """Score each choice of each question with the network's head, and return the answers."""
     pairs = [(question.context, choice) for question in questions for choice in question.choices]
     scores = run_head(network, encode_rows(tokenizer, pairs, network.seq_len))
-    by_question = torch.cat(scores).squeeze(1).split([len(question.choices) for question in questions])
+    by_question = scores.squeeze(1).split([len(question.choices) for question in questions])
     return list(map(choice_answer, by_question, questions))
 
 

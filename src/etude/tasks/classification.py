@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -96,7 +96,7 @@ def build_pipeline(network: TaskNetwork, tokenizer: Tokenizer, sample: TableSamp
 
     def run(rows: Sequence[Row]) -> list[Answer]:
         scores = run_head(network, encode_rows(tokenizer, list(map(texts, rows)), network.seq_len))
-        return [class_answer(row[0], task) for row in scores]
+        return class_answers(scores, task)
 
     chunk_rows = max(1, min(CHUNK_ROWS, MAX_SCORES // max(1, len(task.labels))))
     return Pipeline(columns, run, empty_answer(task), NO_TEXT, chunk_rows, check_each_row(texts))
@@ -109,20 +109,26 @@ def find_input_columns(task: TaskConfig, rows: Sequence[Row], text: ColumnChoice
     return columns
 
 
-def class_answer(scores: Tensor, task: TaskConfig) -> Answer:
-    """Return the prediction and the labels' probabilities for one row, from its [labels] of scores."""
+def class_answers(scores: Tensor, task: TaskConfig) -> list[Answer]:
+    """Return each row's prediction and its labels' probabilities, from [rows, labels] of scores."""
     if task.problem == "regression":
-        return {"prediction": float(scores[0]) if len(scores) == 1 else scores.tolist()}
-    several = task.problem == "multi_label"
-    probs = scores.sigmoid() if several else scores.softmax(0)
-    chosen = (scores > threshold_logits(task)).nonzero()[:, 0].tolist() if several else [int(scores.argmax())]
-    prediction = [task.labels[index] for index in chosen] if several else task.labels[chosen[0]]
-    if len(probs) <= _MAX_LISTED:
-        by_label = dict(zip(task.labels, probs.tolist(), strict=True))
-        return {"prediction": prediction, "probabilities": by_label}
-    listed = {task.labels[at]: float(probs[at]) for at in [*probs.topk(_TOP_K).indices.tolist(), *chosen]}
-    ranked = sorted(listed.items(), key=lambda item: -item[1])
-    return {"prediction": prediction, "probabilities": Ranking(ranked)}
+        return [{"prediction": values} for values in scores.squeeze(1).tolist()]
+    several, labels = task.problem == "multi_label", task.labels
+    probs = scores.sigmoid() if several else scores.softmax(dim=1)
+    if several:
+        chosen = [row.nonzero()[0].tolist() for row in (scores > threshold_logits(task)).numpy()]
+    else:
+        chosen = scores.argmax(dim=1, keepdim=True).tolist()
+    if len(labels) <= _MAX_LISTED:
+        listings: list[Any] = [dict(zip(labels, row, strict=True)) for row in probs.tolist()]
+    else:
+        each = zip(probs.numpy(), probs.topk(_TOP_K).indices.tolist(), chosen, strict=True)
+        listed = ({labels[at]: float(row[at]) for at in [*best, *own]} for row, best, own in each)
+        listings = [Ranking(sorted(own.items(), key=lambda item: -item[1])) for own in listed]
+    return [
+        {"prediction": [labels[at] for at in own] if several else labels[own[0]], "probabilities": listing}
+        for own, listing in zip(chosen, listings, strict=True)
+    ]
 
 
 def empty_answer(task: TaskConfig) -> Answer:

@@ -26,10 +26,11 @@ from etude.tasks.base import (
     batch_by_length,
     check_column_count,
     check_each_row,
+    join_batches,
     warn_of_count,
 )
 from etude.tasks.choice import NO_CHOICE, Question, QuestionColumns, choice_answer, find_question_columns
-from etude.tasks.classification import class_answer
+from etude.tasks.classification import class_answers
 from etude.tasks.cloze import Blank, ClozeRow, ClozeTask, rename_fields
 
 
@@ -174,13 +175,15 @@ def blank_scores(
     ends_at_blank: bool = True,
 ) -> list[Tensor]:
     """Return [candidates] of scores for each blank."""
-    scores = dict[int, Tensor]()
+    scores, batches, most = [], [], max(len(blank.candidates) for blank in blanks)
     lengths = [count_blank_tokens(blank, ends_at_blank) for blank in blanks]
     for batch in batch_by_length(lengths, network.device, progress=True):
         inputs = Candidates.of([blanks[index] for index in batch], network, tokenizer, ends_at_blank)
-        own = inputs.to(network.device).scores(network, length_penalty).cpu().double()
-        scores.update(zip(batch, own, strict=True))
-    return [scores[index][: len(blank.candidates)] for index, blank in enumerate(blanks)]
+        own = inputs.to(network.device).scores(network, length_penalty)
+        scores.append(F.pad(own, (0, most - own.size(1))))
+        batches.append(batch)
+    joined = join_batches(scores, batches).double()
+    return [own[: len(blank.candidates)] for own, blank in zip(joined, blanks, strict=True)]
 
 
 def count_blank_tokens(blank: Blank, ends_at_blank: bool) -> int:
@@ -204,7 +207,7 @@ def cloze_scores(
 def cloze_answer(scores: Tensor, question: ClozeRow, task: ClozeTask) -> Answer:
     """Return a row's answer, as a classifier's if the task has labels, and else as for multiple choice."""
     if task.labels:
-        return class_answer(scores, TaskConfig(CLASSIFICATION, tuple(task.labels)))
+        return class_answers(scores[None], TaskConfig(CLASSIFICATION, tuple(task.labels)))[0]
     choices = Question("", question.candidates, None, question.answers_from)
     return choice_answer(scores[: len(question.candidates)], choices)
 

@@ -380,11 +380,11 @@ def tag_answers(
     """Tag each row, and return its windows and its answer. A span's probability is its words' mean."""
     texts = [split_into_windows(row, tokenizer, network.seq_len) for row in rows]
     encoded, positions = encode_windows([window for text in texts for window in text.windows])
-    scores, answers = iter(run_head(network, encoded, positions)), []
+    best = run_head(network, encoded, positions).softmax(dim=1).max(dim=1)
+    all_probs, all_labels, answers = iter(best.values.tolist()), iter(best.indices.tolist()), []
     for row, text in zip(rows, texts, strict=True):
-        best = [next(scores).softmax(dim=1).max(dim=1) for _ in text.windows]
-        probs = [prob for part in best for prob in part.values.tolist()]
-        token_labels = [label for part in best for label in part.indices.tolist()]
+        tokens = sum(len(window.own) for window in text.windows)
+        probs, token_labels = list(islice(all_probs, tokens)), list(islice(all_labels, tokens))
         tags = word_tags(text, token_labels, network.task.labels)
         spans = []
         for first, last, label in tags_to_word_spans(tags):

@@ -33,6 +33,7 @@ def embed_file(
     options: EmbedOptions,
     encoding: str | None,
     quantize: str | None,
+    precision: str,
     on_result: Callable[[Vectors], None] | None = None,
 ) -> None:
     """Write each row's vectors to `output`, and pass them to `on_result`, a chunk of the rows at a time."""
@@ -44,7 +45,7 @@ def embed_file(
                 "Rows have unequal numbers of tokens or frames, which one array cannot hold. Write to .npz."
             )
     rows = InputRows(file, columns, encoding)
-    model = _load_body(name, quantize)
+    model = _load_body(name, quantize, precision)
     embedder = model.embedder(sample_rows(rows), columns, options)
 
     def results() -> Iterator[tuple[Row, Vectors]]:
@@ -63,12 +64,14 @@ def embed_file(
             writers.write_table(output, (_with_embedding(*result) for result in results()))
 
 
-def _load_body(name: str, quantize: str | None) -> Model:
+def _load_body(name: str, quantize: str | None, precision: str) -> Model:
     """Load a model without its head. An early sentence-transformers model keeps it in a subfolder."""
     folder = expand_user(name)
     find = HubFormatModel(str(folder)).companion_file
     inner = find_body_folder(find, name) if folder.is_dir() else None
-    model = load_model(str(folder / inner) if inner else name, headless=True, quantize=quantize)
+    model = load_model(
+        str(folder / inner) if inner else name, headless=True, quantize=quantize, precision=precision
+    )
     return replace(model, companion_file=find) if inner else model
 
 

@@ -27,6 +27,7 @@ def evaluate(
     output: Path | None,
     tensor: int,
     quantize: str | None,
+    precision: str,
 ) -> dict[str, Any]:
     """Load a model over `tensor` ranks and return its metrics on a task. Predictions go to `output`."""
     options.check(task)
@@ -35,7 +36,7 @@ def evaluate(
     if output:
         check_output(output)
     list_files(SourceConfig(path=data or ".").path, "DATA")  # before a model takes minutes to download
-    with open_parallel_model(name, tensor, quantize, headless=EVAL_TASKS[task].headless) as shared:
+    with open_parallel_model(name, tensor, quantize, precision, headless=EVAL_TASKS[task].headless) as shared:
         agreed = shared.broadcast_call("eval", task=task, data=data, options=asdict(options))
         result = score(shared.model, **agreed)
     if output and shared.context.is_rank_zero:

@@ -20,10 +20,10 @@ from etude.workflows.multiprocess import SharedModel, open_parallel_model
 
 @contextmanager
 def open_generator(
-    name: str, sampling: Sampling, tensor: int, quantize: str | None
+    name: str, sampling: Sampling, tensor: int, quantize: str | None, precision: str
 ) -> Iterator["TextGenerator"]:
     """Load a model over `tensor` ranks, and yield a generator that samples from it."""
-    with open_parallel_model(name, tensor, quantize) as shared:
+    with open_parallel_model(name, tensor, quantize, precision) as shared:
         yield TextGenerator(shared, sampling)
 
 

@@ -8,14 +8,15 @@ from typing import Any
 from etude.assembly.load_model import load_model, open_model
 from etude.config.schema import ParallelConfig, TrainConfig
 from etude.distributed.context import DistributedContext
-from etude.distributed.device import configure_torch, pin_cores
+from etude.distributed.device import configure_torch, find_device, inference_dtype, pin_cores
 from etude.distributed.environment import under_torchrun
 from etude.distributed.launch import join_torchrun, launch_local
 from etude.distributed.layouts import check_tensor_parallel
 from etude.distributed.parallelize import repeated_blocks
 from etude.errors import ConfigError, EtudeError, InputError, PausedEarly
 from etude.inference.model import Model
-from etude.model.frozen import find_frozen_matrices
+from etude.inference.precision import autocast_passes
+from etude.model.frozen import find_frozen_matrices, narrow
 from etude.utils.logging import silenced
 
 WORKER = "etude.workflows.worker"
@@ -36,7 +37,7 @@ class SharedModel:
 
 @contextmanager
 def open_parallel_model(
-    name: str, tensor: int, quantize: str | None, headless: bool = False
+    name: str, tensor: int, quantize: str | None, precision: str, headless: bool = False
 ) -> Iterator[SharedModel]:
     """Load a model, tensor-parallel over `tensor` ranks.
 
@@ -45,9 +46,10 @@ def open_parallel_model(
     if tensor < 1:
         raise ConfigError(f"tensor is {tensor}, but should be at least 1.")
     if tensor == 1:
-        model = load_model(name, headless=headless, quantize=quantize)
+        model = load_model(name, headless=headless, quantize=quantize, precision=precision)
         yield SharedModel(model, DistributedContext(model.network.device))
         return
+    inference_dtype(precision, find_device())  # to refuse an unknown one before any rank starts
     model = open_model(name, quantize=quantize)
     check_tensor_parallel(tensor, model.network.architecture)
     with ExitStack() as stack:
@@ -57,33 +59,37 @@ def open_parallel_model(
         if context.world_size != tensor:
             context.agree_to_exit()
             raise ConfigError(f"--tensor {tensor}, but torchrun started {context.world_size} processes.")
-        source = context.broadcast({"name": "serve", "model": model.source, "quantize": quantize})["model"]
+        command = {"name": "serve", "model": model.source, "quantize": quantize, "precision": precision}
+        source = context.broadcast(command)["model"]
         if source != model.source:  # the run has saved again since rank 0 looked
             model = open_model(source, quantize=quantize)
-        yield SharedModel(stack.enter_context(_shard_model(model, context)), context)
+        yield SharedModel(stack.enter_context(_shard_model(model, precision, context)), context)
         if not under_torchrun():
             context.broadcast(None)
 
 
 def serve_commands(
-    name: str, quantize: str | None, context: DistributedContext, handlers: dict[str, Any]
+    name: str, quantize: str | None, precision: str, context: DistributedContext, handlers: dict[str, Any]
 ) -> None:
     """As a worker, load this rank's shard of a model, and run rank 0's commands on it until it ends."""
-    with silenced(), _shard_model(open_model(name, quantize=quantize), context) as model:
+    with silenced(), _shard_model(open_model(name, quantize=quantize), precision, context) as model:
         while command := receive_command(context):
             handlers[command["name"]](model, **command["arguments"])
 
 
 @contextmanager
-def _shard_model(model: Model, context: DistributedContext) -> Iterator[Model]:
+def _shard_model(model: Model, precision: str, context: DistributedContext) -> Iterator[Model]:
     from etude.distributed.fsdp import ModelSharder
 
     parallel = ParallelConfig(tensor=context.world_size)
     sharing = 1 if under_torchrun() else context.world_size
     with pin_cores(context, None), configure_torch(context.device, TrainConfig(), sharing, frugal=True):
         network, meshes = model.network, context.with_meshes(parallel).meshes
+        dtype = inference_dtype(precision, context.device)
+        narrow(network, dtype)
         frozen = find_frozen_matrices(network, trains=False)
         ModelSharder(network, parallel, meshes, context.device, frozen).shard(repeated_blocks(network))
+        autocast_passes(network, dtype)
         yield replace(model, network=network.eval())
 
 

@@ -36,6 +36,7 @@ def predict(
     audio_column: str | None,
     encoding: str | None,
     quantize: str | None,
+    precision: str,
     on_result: Callable[[dict[str, Any]], None] | None = None,
 ) -> None:
     """Write each row, with its own fields and the model's answer, to `output`, and pass it to `on_result`.
@@ -46,7 +47,7 @@ def predict(
     if output:
         check_output(output)
     rows = InputRows(file, text, encoding)
-    model = load_model(name, quantize=quantize)
+    model = load_model(name, quantize=quantize, precision=precision)
     predictor = model.predictor(sample_rows(rows), text, ColumnChoice(choice_column, "--choice-column"))
 
     def results() -> Iterator[dict[str, Any]]:

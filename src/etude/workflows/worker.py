@@ -24,7 +24,9 @@ def main() -> None:
                     train_as_worker(command, context, TrainOptions(signals))
                 else:
                     handlers = {"eval": score, "generate": follow_generation}
-                    serve_commands(command["model"], command["quantize"], context, handlers)
+                    serve_commands(
+                        command["model"], command["quantize"], command["precision"], context, handlers
+                    )
         except EtudeError as error:  # rank 0 has been told, and reports it unless it is the cause
             is_ours_to_print = isinstance(error, ProcessError) and error.local
             sys.exit(f"Error: {error}" if is_ours_to_print else error.exit_status)

@@ -69,6 +69,8 @@ class Widened(Tensor):
                 return cls(stored, dtype, (*steps, lambda values: func(values, *others, **kwargs)))
             if kind is _aten._to_copy and kwargs.keys() == {"dtype"} and dtype == torch.float32:  # autocast
                 return cls(stored, kwargs["dtype"], steps)
+            if func is _aten.to.dtype and dtype == torch.float32:  # autocast, in inference mode
+                return cls(stored, others[0], steps)
             if kind in _LOOK_UPS and not (steps or is_nf4(stored)):
                 return func(stored, *others, **kwargs).to(dtype)
             if func._schema.is_mutable:
@@ -93,14 +95,14 @@ class _Scope:
 
     def run(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # the compiler decides for itself what to save
-            stored = self._replace(widen)
+            stored = self._replace(lambda _, weight: widen(weight))
             try:
                 return forward(*args, **kwargs)
             finally:
                 self._restore(stored)
         with _SWAPPING:
             if not self._calls:
-                self._stored = self._replace(partial(Widened, dtype=torch.float32))
+                self._stored = self._replace(_disguise)
             self._calls += 1
         try:
             return forward(*args, **kwargs)
@@ -110,14 +112,24 @@ class _Scope:
                 if not self._calls:
                     self._restore(self._stored)
 
-    def _replace(self, change: Callable[[Tensor], Tensor]) -> list[Tensor]:
+    def _replace(self, change: Callable[[nn.Module, Tensor], Tensor]) -> list[Tensor]:
         stored = [module._parameters[name] for module, name in self._places]
-        self._restore([change(weight) for weight in stored])
+        self._restore([change(module, module._parameters[name]) for module, name in self._places])
         return stored
 
     def _restore(self, weights: list[Tensor]) -> None:
         for (module, name), weight in zip(self._places, weights, strict=True):
             module._parameters[name] = weight
+
+
+def _disguise(module: nn.Module, weight: Tensor) -> Tensor:
+    """Return the weight as one in fp32, or if it is a stack of experts, in the dtype of any autocast.
+
+    Autocast passes their grouped product by, which takes the weight's dtype. LoRA adds to a stack in fp32.
+    """
+    device, is_stack = weight.device.type, len(full_shape(weight)) == 3 and "Expert" in type(module).__name__
+    narrows = is_stack and torch.is_autocast_enabled(device) and not hasattr(module, "lora")
+    return Widened(weight, torch.get_autocast_dtype(device) if narrows else torch.float32)
 
 
 def _wrap_modules(top: nn.Module, skipped: set[nn.Module]) -> None:
