@@ -8,10 +8,11 @@ from typing import Any
 import peft
 import transformers
 
+from benchmarks.models import DTYPES
 from benchmarks.rows import Row, read_rows, write_rows
 from benchmarks.runs import pace
 from benchmarks.trainer_side import TakingTurns, training_arguments
-from benchmarks.workloads import DTYPES, TRL, Workload
+from benchmarks.workloads import TRL, Workload
 
 
 class LoggingLoss(transformers.TrainerCallback):

@@ -5,8 +5,9 @@ from pathlib import Path
 from benchmarks.process import in_own_process
 from benchmarks.rows import english_words
 
+DTYPES = {"fp32": "float32", "bf16": "bfloat16"}
 SMOL_CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
-RANDOM_LLAMA, TINY_LLAMA = "random-llama", "tiny-llama"
+RANDOM_LLAMA, TINY_LLAMA, RANDOM_ADAPTER = "random-llama", "tiny-llama", "random-adapter"
 _LLAMA_3_2_1B = {
     "vocab_size": 128256,
     "hidden_size": 2048,
@@ -47,10 +48,25 @@ def fetch_model(name: str, scratch: Path) -> Path:
     if name in _SHAPES:
         in_own_process(_write_random_llama, name, scratch / name)
         return scratch / name
+    if name == RANDOM_ADAPTER:
+        in_own_process(_write_random_adapter, fetch_model(SMOL_CHAT, scratch), scratch / name)
+        return scratch / name
     from huggingface_hub import snapshot_download, utils
 
     utils.disable_progress_bars()
     return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+
+
+def _write_random_adapter(base: Path, folder: Path) -> None:
+    import peft
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    lora = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
+    peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(str(base)), lora).save_pretrained(
+        folder
+    )
+    transformers.AutoTokenizer.from_pretrained(base).save_pretrained(folder)
 
 
 def _write_random_llama(name: str, folder: Path) -> None:

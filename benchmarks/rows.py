@@ -38,7 +38,7 @@ SENTENCES = Source("stsb/*.csv", {"sentence1": (4, 16)})
 REVIEWS = Source("sst2/*.tsv", {"sentence": (3, 36)})
 INSTRUCTIONS = Source("preference/polite/*.jsonl", {"prompt": (5, 18), "chosen": (3, 17)})
 DIALOGUES = Source("dialogsum/*.jsonl", {"dialogue": (40, 250), "summary": (10, 40)}, range(1, 251))
-PARAGRAPHS = Source("text/books/*.txt", {"text": (5, 100)})
+PARAGRAPHS = Source("text/books/*.txt", {"text": (5, 100)}, range(1, 501))  # which fit in GPT-2
 LONG_PARAGRAPHS = Source("text/books/*.txt", {"text": (100, 300)}, range(100, 301))
 ANY_SCRIPT = Source("text/*/*.txt", {"text": (5, 100)})
 

@@ -7,15 +7,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import gpu_speed, training
-from benchmarks.models import RANDOM_LLAMA, TINY_LLAMA
+from benchmarks.commands import COMMANDS, Command, time_command
+from benchmarks.models import DTYPES, RANDOM_LLAMA, TINY_LLAMA
 from benchmarks.process import in_own_process, machine
 from benchmarks.results import BUSY
 from benchmarks.rows import DATA_HELP
-from benchmarks.workloads import COMPILED, DTYPES, GROUPED, WORKLOADS, Workload
+from benchmarks.workloads import COMPILED, GROUPED, WORKLOADS, Workload
 
-_ALL = WORKLOADS
+_ALL = WORKLOADS | COMMANDS
 _ON_GPU = [name for name, workload in _ALL.items() if workload.device == "cuda"]
-_ON_CPU = ["A", "B", "C", "D", "chat-lora"]
+_ON_CPU = ["A", "B", "C", "D", "chat-lora", *(name for name in COMMANDS if name not in _ON_GPU)]
 _GROUPED_STEPS = 50  # Trainer sorts this many batches at a time, so fewer would have only the longest rows
 
 
@@ -33,7 +34,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--rounds", type=int, default=3)
     add("--steps", type=int, help="training steps in a round. Default: by the workload")
     add("--all-peers", action="store_true", help="on a CPU, also Trainer compiled, and grouped by length")
-    add("--batch-size", type=int, help="of training, for a GPU with less than 80 GB")
+    add("--llama-server", default="llama-server", metavar="PROGRAM", help="llama.cpp's, if not on the PATH")
+    add("--batch-size", type=int, help="for a GPU with less than 80 GB")
     add("--peak", type=float, help="the GPU's dense bf16 TFLOP/s, if it is no H100 or H200")
     add("--tiny", action="store_true", help="run the GPU's Llama workloads on the CPU, with a tiny shape")
     options = parser.parse_args()
@@ -49,7 +51,7 @@ def parse_arguments() -> argparse.Namespace:
     return options
 
 
-def configure(name: str, options: argparse.Namespace) -> Workload:
+def configure(name: str, options: argparse.Namespace) -> Workload | Command:
     """Return the workload as the options change it."""
     workload = _ALL[name]
     workload = replace(workload, **workload.sizes.get(options.size, {}))
@@ -62,8 +64,23 @@ def configure(name: str, options: argparse.Namespace) -> Workload:
     else:
         peers = tuple(peer for peer in workload.peers if options.all_peers or peer not in (COMPILED, GROUPED))
         workload = replace(workload, precision=options.precision, peers=(BUSY,) if options.busy else peers)
-    steps = options.steps or (_GROUPED_STEPS if GROUPED in workload.peers else workload.steps)
-    return replace(workload, steps=steps)
+    if name in COMMANDS:
+        return workload
+    return replace(
+        workload, steps=options.steps or (_GROUPED_STEPS if GROUPED in workload.peers else workload.steps)
+    )
+
+
+def compare(name: str, workload: Workload | Command, options: argparse.Namespace) -> None:
+    print(f"\n{name}, in {workload.precision}: {workload.title}", end="")
+    if name in COMMANDS:
+        print(f"; {workload.unit} in a round: {workload.count:,}", flush=True)
+        measure = time_command
+    else:
+        print(flush=True)
+        measure = training.time_runs if options.cold else training.time_steps
+    with tempfile.TemporaryDirectory() as folder:
+        measure(workload, options, Path(folder))
 
 
 def main() -> None:
@@ -72,7 +89,7 @@ def main() -> None:
     way = "whole commands" if options.cold else "in Python, warm"
     print(f"{machine()}\nMedians of {options.rounds}, {way}; {rows}, seed {options.seed}", flush=True)
     workloads = {name: configure(name, options) for name in options.workloads}
-    together = {name: each for name, each in workloads.items() if each.device == "cuda"}
+    together = {name: each for name, each in workloads.items() if each.device == "cuda" and name in WORKLOADS}
     card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[
         0
     ]  # Trainer would take all that it sees
@@ -81,10 +98,8 @@ def main() -> None:
         gpu_speed.compare(list(together.values()), options)
     for name, workload in workloads.items():
         if name not in together:
-            print(f"\n{name}, in {workload.precision}: {workload.title}", flush=True)
             os.environ["CUDA_VISIBLE_DEVICES"] = card if workload.device == "cuda" else ""
-            with tempfile.TemporaryDirectory() as folder:
-                (training.time_runs if options.cold else training.time_steps)(workload, options, Path(folder))
+            compare(name, workload, options)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,6 @@ BANDS = 80
 TRAINER, COMPILED, GROUPED, PLAIN = "Trainer", "Trainer, compiled", "Trainer, grouped", "Plain loop"
 TRL = "TRL"
 _CHAT_PEER = TRL if find_spec("trl") else "Trainer with peft"
-DTYPES = {"fp32": "float32", "bf16": "bfloat16"}
 VARIANTS = LLAMA3_POSITIONS, BACKEND = "Llama 3 positions", "The backend"
 
 
