@@ -77,8 +77,9 @@ def _without_closing_blank_lines(records: Iterator[GridRow]) -> Iterator[GridRow
         if len(cells) <= 1 and _is_empty(cells):
             blank_lines.append(number)
             continue
-        yield from ((line, []) for line in blank_lines)
-        blank_lines.clear()
+        if blank_lines:
+            yield from ((line, []) for line in blank_lines)
+            blank_lines.clear()
         yield number, cells
 
 
@@ -197,7 +198,10 @@ def find_header(rows: Sequence[Sequence[str]]) -> int:
 
 def filled_width(cells: Sequence[str]) -> int:
     """Return the number of cells up to the last one that holds something."""
-    return next((index for index in range(len(cells), 0, -1) if cells[index - 1].strip()), 0)
+    width = len(cells)
+    while width and not cells[width - 1].strip():
+        width -= 1
+    return width
 
 
 def _could_be_names(cells: Sequence[str]) -> bool:
@@ -217,7 +221,7 @@ def _count_filled(cells: Sequence[str]) -> int:
 
 
 def _repeats_header(cells: list[str], heading: list[str]) -> bool:
-    return filled_width(heading) > 1 and cells[1:] == heading[1:] and cells[0].lstrip("\ufeff") == heading[0]
+    return cells[1:] == heading[1:] and filled_width(heading) > 1 and cells[0].lstrip("\ufeff") == heading[0]
 
 
 def _column_names(place: str, cells: list[str]) -> list[str]:

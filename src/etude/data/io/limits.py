@@ -15,6 +15,8 @@ LARGE_STREAM_BYTES = 2**29
 WORKBOOK_BYTES = 2**32
 SHEET_ROWS = 2**20  # Excel's own
 
+_CONTAINERS = (list, dict, tuple)
+
 
 def record_problem() -> str:
     """Word the error for a row or a line that is longer than `RECORD`."""
@@ -40,12 +42,11 @@ def is_too_deep(value: Any) -> bool:
     """Return whether lists and dicts are nested more than `NESTING` levels deep."""
     level = [value]
     for _ in range(NESTING):
-        level = [
-            item
-            for parent in level
-            for item in (parent.values() if isinstance(parent, dict) else parent)
-            if isinstance(item, list | dict | tuple)
-        ]
+        parents, level = level, []
+        for parent in parents:
+            for item in parent.values() if isinstance(parent, dict) else parent:
+                if isinstance(item, _CONTAINERS):
+                    level.append(item)
         if not level:
             return False
     return True

@@ -65,7 +65,7 @@ class Numeral(str):
     __slots__ = ()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # a frozen one takes four times as long to create
 class Row:
     """One row of a table, which knows where it came from for the sake of error messages.
 
@@ -115,7 +115,7 @@ class Row:
 
     def as_text(self, value: Any, column: str) -> str:
         """Check that a value from `column` is valid text or null, and return it with Unix line ends."""
-        if not isinstance(value, str | None):
+        if value is not None and not isinstance(value, str):
             raise self.error(f"{self.format_columns(column)} should be a string, not {quote_value(value)}")
         if value and not value.isascii():
             try:
@@ -210,7 +210,7 @@ def iter_chunks(
 
 
 def _rough_bytes(value: Any) -> int:
-    if isinstance(value, str | bytes):
+    if isinstance(value, (str, bytes)):
         return len(value)
     if isinstance(value, Mapping):
         return sum(map(_rough_bytes, value.values()))

@@ -213,7 +213,7 @@ def _json_error(path: Path, line: int, error: Exception) -> DataError:
 
 
 def _check_object(row: Row) -> Row:
-    if isinstance(row.fields, dict | list) and limits.is_too_deep(row.fields):
+    if isinstance(row.fields, (dict, list)) and limits.is_too_deep(row.fields):
         raise row.error(limits.nesting_problem())
     if not isinstance(row.fields, dict):
         raise row.error(f"not a JSON object, but {quote_value(row.fields)}. {_JSON_HINT}")
@@ -252,8 +252,9 @@ def _parquet_rows(file: Any, path: Path) -> Iterator[Row]:
         unpacked += batch.nbytes
         if limits.expands_too_far(size, unpacked):
             raise DataError(f"{path}, row {done + len(batch)}: {limits.expansion_problem()}.")
+        labelled = classes.keys() & batch.schema.names
         for number, fields in enumerate(batch.to_pylist(), done + 1):
-            for name in classes.keys() & fields.keys():
+            for name in labelled:
                 fields[name] = attach_class_names(fields[name], classes[name])
             yield Row(path, number, fields, "row")
         done += len(batch)
