@@ -2,6 +2,7 @@
 
 import gzip
 import lzma
+from itertools import groupby
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from tokenizers import decoders, models, normalizers, trainers
 
 import etude
 from etude.data.text.sources import ReadOptions, read_pieces
-from etude.data.text.tokenizer import PIECE_CHARS, Tokenizer
+from etude.data.text.tokenizer import PIECE_CHARS, Tokenizer, alphabet_size, train_wordpiece
 
 import support
 from support import build_corpus, decode_documents, write, write_rows
@@ -109,6 +110,31 @@ def test_pieces_are_bounded_and_lose_nothing(tmp_path_factory, text):
     assert "".join(piece.text for piece in pieces) == "a" + text
     assert all(0 < len(piece.text) <= 16 for piece in pieces)
     assert [piece.last for piece in pieces] == [False] * (len(pieces) - 1) + [True]
+
+
+@given(lines=st.lists(st.sampled_from(["", " ", "a", " b ", "word " * 5]), max_size=12))
+def test_lines_and_paragraphs_longer_than_a_piece(tmp_path_factory, lines):
+    path = write(tmp_path_factory.getbasetemp() / "lines.txt", "".join(f"{line}\n" for line in lines))
+    paragraphs = ["\n".join(run) for blank, run in groupby(lines, lambda line: not line.strip()) if not blank]
+    for documents, expected in (("line", list(filter(str.strip, lines))), ("paragraph", paragraphs)):
+        with pytest.MonkeyPatch.context() as patch:
+            for module in ("sources", "tokenizer"):
+                patch.setattr(f"etude.data.text.{module}.PIECE_CHARS", 8)
+            pieces = list(read_pieces([path], ReadOptions(documents=documents)))
+        assert "".join(piece.text + "|" * piece.last for piece in pieces).split("|")[:-1] == expected
+
+
+def test_the_alphabet_is_counted_over_all_batches(monkeypatch):
+    monkeypatch.setattr("etude.data.text.tokenizer._TEXTS_AT_ONCE", 2)
+    texts = ["ab 😀😀", "", "aa\nc😀", "😀a中."]
+    assert alphabet_size(lambda: texts, "bpe") == 2  # a and the emoji occur four times
+    assert alphabet_size(lambda: texts, "wordpiece") == 8 + 6  # only 中 and the full stop begin a new word
+    vocabulary = train_wordpiece(lambda: texts, 100, lowercase=False).backend.get_vocab()
+    assert sorted((token for token in vocabulary if token[:2] == "##"), key=vocabulary.get) == [
+        "##a",
+        "##b",
+        "##😀",
+    ]
 
 
 @pytest.mark.parametrize(

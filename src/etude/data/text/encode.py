@@ -1,8 +1,7 @@
-"""Encoding text outside a corpus: single texts and pairs, prompts, and text with special tokens in it."""
+"""Encoding single texts and pairs, prompts, and the pieces of a corpus, which may have special tokens."""
 
 import re
-from collections.abc import Iterable, Sequence
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from etude.data.text.tokenizer import Tokenizer, cut_at_seams
+from etude.data.text.word_cache import IdArray, WordCache
 from etude.errors import ConfigError
 
 _BATCH_CHARACTERS = 2**22
@@ -101,7 +101,7 @@ class SpecialTokenMatcher:
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._in_templated_document, self._between_documents = tokenizer, False, True
+        self._tokenizer = tokenizer
         # These two stand for words, unless they also end a text, as GPT-2's unknown token does.
         words = {tokenizer.special_token("unk"), tokenizer.special_token("mask")}
         words.discard(tokenizer.special_token("eos"))
@@ -125,38 +125,71 @@ class SpecialTokenMatcher:
         ids, (opening, closing) = encode_after(self._tokenizer.backend, "", prompt), self._tokenizer.affixes
         return (ids if ids[: len(opening)] == opening else opening + ids) + closing
 
-    def encode_documents(
-        self, texts: Sequence[str], opens: Sequence[bool], closes: Sequence[bool]
-    ) -> list[list[int]]:
-        """Encode consecutive pieces of a corpus like `Tokenizer.encode_pieces`, in one call or several.
+    def occurs_in(self, text: str) -> bool:
+        """Return whether the text has a special token anywhere."""
+        return self._pattern.search(text) is not None
 
-        A document that a template wrote keeps its special tokens, except the start and end tokens, which
-        training puts around every document.
-        """
-        tokenizer = self._tokenizer
-        encoded = tokenizer.encode_pieces(texts, opens)
-        for index, (text, first, last) in enumerate(zip(texts, opens, closes, strict=True)):
-            if self._between_documents:  # a held-out passage opens too, but in the middle of its document
-                self._in_templated_document = self.begins(text)
-            self._between_documents = last
-            self._in_templated_document |= self._end_of_line.search(text) is not None
-            if not (self._in_templated_document or (last and self.ends(text))):
-                continue
-            text = text.lstrip() if first and self.begins(text) else text
-            text = text.rstrip() if last and self.ends(text) else text
-            ids = encode_after(tokenizer.backend, "" if first else "a", text)
-            if first and len(ids) > 1 and ids[0] == tokenizer.start_id:
-                del ids[0]
-            if last and len(ids) > 1 and ids[-1] == tokenizer.end_id:
-                del ids[-1]
+
+class CorpusEncoder:
+    """Encodes consecutive pieces of a corpus as `Tokenizer.encode_pieces` would, a batch at a time.
+
+    With `reads_templates`, a document that a template wrote keeps its special tokens, except the start and
+    end tokens, which training puts around every document.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, reads_templates: bool) -> None:
+        self._tokenizer, self._reads_templates = tokenizer, reads_templates
+        self._literal, self._special = WordCache(tokenizer.literal), WordCache(tokenizer.backend)
+        self._matcher, self._end_id = SpecialTokenMatcher(tokenizer), tokenizer.end_id
+        self._end = str(tokenizer.backend.id_to_token(self._end_id))
+        # After a word and a space, an end token that closes a line is only being mentioned.
+        self._end_of_line = re.compile(rf"{re.escape(self._end)}(?<![\w:,] {re.escape(self._end)})\n")
+        self._in_templated_document, self._between_documents = False, True
+
+    def encode(self, texts: Sequence[str], opens: Sequence[bool], closes: Sequence[bool]) -> list[IdArray]:
+        """Return the ids of each piece. `opens` and `closes` are as in `SplitText`."""
+        templated = self._find_templated(texts, closes) if self._reads_templates else []
+        plain = list(self._tokenizer.without_implied_spaces(texts, opens))
+        for index in templated:
+            plain[index] = ""
+        encoded = self._literal.encode(plain)
+        pieces = [(texts[index], opens[index], closes[index]) for index in templated]
+        for index, ids in zip(templated, self._encode_templated(pieces), strict=True):
             encoded[index] = ids
         return encoded
 
-    @cached_property
-    def _end_of_line(self) -> re.Pattern[str]:
-        """Matches the end token closing a line. After a word and a space, it is only being mentioned."""
-        end = re.escape(str(self._tokenizer.backend.id_to_token(self._tokenizer.end_id)))
-        return re.compile(rf"{end}(?<![\w:,] {end})\n")
+    def _find_templated(self, texts: Sequence[str], closes: Sequence[bool]) -> list[int]:
+        """Return the indices of the pieces that a template wrote."""
+        matcher, whole = self._matcher, "".join(texts)
+        if not (self._in_templated_document or self._end in whole or matcher.occurs_in(whole)):
+            self._between_documents = closes[-1]
+            return []
+        found = []
+        for index, (text, last) in enumerate(zip(texts, closes, strict=True)):
+            if self._between_documents:  # a held-out passage opens too, but in the middle of its document
+                self._in_templated_document = matcher.begins(text)
+            self._between_documents = last
+            self._in_templated_document |= self._end_of_line.search(text) is not None
+            if self._in_templated_document or (last and matcher.ends(text)):
+                found.append(index)
+        return found
+
+    def _encode_templated(self, pieces: Sequence[tuple[str, bool, bool]]) -> Iterator[IdArray]:
+        """Yield what `encode_after` gives for each piece, after a word if it does not open its document."""
+        backend, texts = self._tokenizer.backend, []
+        for text, first, last in pieces:
+            text = text.lstrip() if first and self._matcher.begins(text) else text
+            texts.append(("" if first else "a", text.rstrip() if last and self._matcher.ends(text) else text))
+        heads = {before: backend.encode(before, add_special_tokens=False).ids for before in ("", "a")}
+        wholes = self._special.encode([before + text for before, text in texts])
+        for (_, first, last), (before, text), ids in zip(pieces, texts, wholes, strict=True):
+            if ids[: len(heads[before])].tolist() == heads[before]:
+                ids = ids[len(heads[before]) :]
+            else:
+                ids = np.array(encode_after(backend, before, text), np.uint32)
+            if first and len(ids) > 1 and ids[0] == self._tokenizer.start_id:
+                ids = ids[1:]
+            yield ids[:-1] if last and len(ids) > 1 and ids[-1] == self._end_id else ids
 
 
 def encode_after(backend: Any, before: str, text: str) -> list[int]:

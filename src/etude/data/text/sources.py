@@ -10,7 +10,8 @@ import struct
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TextIO
 
@@ -18,12 +19,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from etude.data.io.cache import Cache, ChangeDetector
-from etude.data.io.rows import collect_remarks, iter_chunks, log_remarks
+from etude.data.io.rows import collect_remarks, log_remarks
 from etude.data.io.sources import Source
 from etude.data.io.tables import is_table, read_table
 from etude.data.io.text_files import open_text
 from etude.data.splits import LEFT_OUT, SPLITS, SplitRanges, hash_group
-from etude.data.text.encode import SpecialTokenMatcher
+from etude.data.text.encode import CorpusEncoder
 from etude.data.text.split import DOCUMENT, DOCUMENTS
 from etude.data.text.token_store import StoreSlice, StoreWriter, TokenStore, TokenView
 from etude.data.text.tokenizer import PIECE_CHARS, PIPELINE_FILE, Tokenizer, cut_at_seams, find_seam
@@ -34,6 +35,7 @@ from etude.utils.logging import logger, report_progress
 _BATCH_CHARS = 2**20  # encoding takes about a hundred times the text's size in memory
 _BATCH_SPANS = 2**13
 _SEAM_REACH = 32
+_DOCUMENT = struct.Struct("<8sqQ")  # one `DOCUMENT`
 
 
 @dataclass(frozen=True)
@@ -130,18 +132,21 @@ class TextSource:
     def _list_documents(self, file: BinaryIO) -> dict[str, int]:
         """Write each document's digest, length and group. A digest ignores the spaces around the text."""
         characters = size = documents = empty = length = reported = 0
-        digest = hashlib.blake2b(digest_size=8)
-        for piece in read_pieces(self.source.files, self._options):
-            text = piece.text if length else piece.text.lstrip()
-            digest.update((text.rstrip() if piece.last else text).encode())
-            length += len(piece.text)
-            size += len(piece.text.encode())
-            empty += not piece.text
-            if piece.last and length:
-                group = 0 if piece.group is None else hash_group(piece.group)
-                file.write(digest.digest() + struct.pack("<qQ", length, group))
+        new_digest = hashlib.blake2b(digest_size=8).copy
+        digest = new_digest()
+        for text, last, group in read_pieces(self.source.files, self._options):
+            inner = text if length else text.lstrip()
+            inner = inner.rstrip() if last else inner
+            data = inner.encode()
+            digest.update(data)
+            length += len(text)
+            size += len(data if inner is text else text.encode())
+            empty += not text
+            if last and length:
+                key = 0 if group is None else hash_group(group)
+                file.write(_DOCUMENT.pack(digest.digest(), length, key))
                 characters, documents = characters + length, documents + 1
-                digest, length = hashlib.blake2b(digest_size=8), 0
+                digest, length = new_digest(), 0
             if size - reported >= _BATCH_CHARS:
                 report_progress(f"Reading {self.source.name}", size, 0)
                 reported = size
@@ -151,20 +156,35 @@ class TextSource:
 
     def _encode(self, ranges: SplitRanges, tokenizer: Tokenizer, folder: Path) -> None:
         write_files(folder, tokenizer.files())  # so that the stores can be used on their own
-        end, matcher = [tokenizer.end_id], SpecialTokenMatcher(tokenizer)
+        encoder = CorpusEncoder(tokenizer, reads_templates=self._special_tokens != "text")
         with self._changes.unchanged(), ExitStack() as stack:
             writers = {s: stack.enter_context(StoreWriter(folder / s, tokenizer.vocab_size)) for s in SPLITS}
-            spans = self.spans(ranges, "Tokenizing")
-            for batch in iter_chunks(spans, lambda span: span.text, _BATCH_SPANS, _BATCH_CHARS):
-                texts, opens = [span.text for span in batch], [span.opens for span in batch]
-                if self._special_tokens == "text":
-                    encoded = tokenizer.encode_pieces(texts, opens)
-                else:
-                    encoded = matcher.encode_documents(texts, opens, [span.closes for span in batch])
-                for span, ids in zip(batch, encoded, strict=True):
-                    if span.opens:
-                        writers[span.split].end_document()
-                    writers[span.split].extend(ids + end if span.closes else ids)
+            for splits, texts, opens, closes in _batches(self.spans(ranges, "Tokenizing")):
+                encoded = encoder.encode(texts, opens, closes)
+                lengths = np.array(list(map(len, encoded)))
+                ids = np.insert(np.concatenate(encoded), lengths.cumsum()[closes], tokenizer.end_id)
+                lengths += closes
+                for split, writer in writers.items():
+                    own = np.array([each == split for each in splits])
+                    starts = np.cumsum(lengths * own) - lengths
+                    writer.extend(ids[own.repeat(lengths)], starts[own & opens].tolist())
+
+
+def _batches(spans: Iterator[SplitText]) -> Iterator[tuple[list[str], list[str], list[bool], list[bool]]]:
+    """Yield spans in batches, as a list for each field: holding the tuples sets off garbage collection."""
+    while True:
+        splits, texts, opens, closes, size = [], [], [], [], 0
+        for split, text, first, last in islice(spans, _BATCH_SPANS):
+            splits.append(split)
+            texts.append(text)
+            opens.append(first)
+            closes.append(last)
+            size += len(text)
+            if size >= _BATCH_CHARS:
+                break
+        if not texts:
+            return
+        yield splits, texts, opens, closes
 
 
 class TokenSource:
@@ -244,27 +264,27 @@ def read_pieces(paths: Iterable[Path], options: ReadOptions) -> Iterator[TextPie
             raise DataError(f"data.group_column needs a table, but {path} is plain text.")
         else:
             with open_text(path, options.encoding) as file:
-                yield from _join(_fragments(file, options.documents))
+                yield from _text_pieces(file, options.documents)
 
 
 def assign_splits(pieces: Iterable[TextPiece], ranges: SplitRanges) -> Iterator[SplitText]:
     """Cut the pieces at the ends of the `ranges`. A cut inside a word moves on to the word's end."""
     ends, index, offset = ranges[:, 0].tolist(), 0, 0
+    splits = [None if split == LEFT_OUT else SPLITS[split] for split in ranges[:, 1].tolist()]
     previous: str | None = None  # the split of the text just before, in this document
-    for piece in pieces:
-        start, size = 0, len(piece.text)
+    for text, last, _ in pieces:
+        start, size = 0, len(text)
         while start < size:
             while ends[index] <= offset + start:
                 index += 1
-            stop = min(size, ends[index] - offset)
-            if stop < size:
-                stop = find_seam(piece.text, stop, min(_SEAM_REACH, ends[index + 1] - ends[index]))
-            split = None if ranges[index, 1] == LEFT_OUT else SPLITS[ranges[index, 1]]
+            stop, split = size, splits[index]
+            if ends[index] < offset + size:
+                stop = find_seam(text, ends[index] - offset, min(_SEAM_REACH, ends[index + 1] - ends[index]))
             if split:
-                yield SplitText(split, piece.text[start:stop], split != previous, piece.last and stop == size)
+                yield SplitText(split, text[start:stop], split != previous, last and stop == size)
             start, previous = stop, split
         offset += size
-        if piece.last:
+        if last:
             previous = None
 
 
@@ -277,40 +297,31 @@ def _row_pieces(path: Path, options: ReadOptions) -> Iterator[TextPiece]:
             if value is None:
                 raise row.error(f"{options.group_column!r} is null, so the row belongs to no group")
             group = str(value)
-        *pieces, rest = cut_at_seams("" if text.isspace() else text)
-        for piece in pieces:
-            yield TextPiece(piece, False, group)
-        yield TextPiece(rest, True, group)
+        if text.isspace():
+            text = ""
+        elif len(text) > PIECE_CHARS:
+            *pieces, text = cut_at_seams(text)
+            yield from (TextPiece(piece, False, group) for piece in pieces)
+        yield TextPiece(text, True, group)
 
 
-def _fragments(file: TextIO, documents: str) -> Iterator[str | None]:
-    """Yield text of bounded length, and None where a document ends."""
-    if documents == "file":
-        yield from iter(lambda: file.read(PIECE_CHARS), "")
-    else:
-        at_line_start, in_paragraph = True, False
-        for line in iter(lambda: file.readline(PIECE_CHARS), ""):
-            ended = line.endswith("\n")
-            if at_line_start and ended and line.isspace():
-                in_paragraph = False
-                yield None
-                continue
-            yield ("\n" if at_line_start and in_paragraph else "") + line.removesuffix("\n")
-            at_line_start, in_paragraph = ended, documents == "paragraph"
-            if ended and documents == "line":
-                yield None
-    yield None
-
-
-def _join(fragments: Iterable[str | None]) -> Iterator[TextPiece]:
-    pending, begun = "", False
-    for fragment in fragments:
-        if fragment is None:
+def _text_pieces(file: TextIO, documents: str) -> Iterator[TextPiece]:
+    """Yield a plain text file, in which a document is the whole file, a paragraph or a line."""
+    pending, begun = "", False  # the rest of the document, and whether a piece of it has been yielded
+    at_line_start, separator = True, ""
+    for text in iter(partial(file.read if documents == "file" else file.readline, PIECE_CHARS), ""):
+        ends_line = documents != "file" and text[-1] == "\n"
+        is_blank_line = at_line_start and ends_line and text.isspace()
+        if not is_blank_line:
+            pending += separator + (text[:-1] if ends_line else text)
+        at_line_start, separator = ends_line, "\n" if ends_line else ""
+        if len(pending) > PIECE_CHARS:
+            *pieces, pending = cut_at_seams(pending)
+            begun |= bool(pieces)
+            yield from (TextPiece(piece, False) for piece in pieces)
+        if is_blank_line or (ends_line and documents == "line"):
             if begun or pending.strip():
                 yield TextPiece(pending, True)
-            pending, begun = "", False
-        else:
-            *pieces, pending = cut_at_seams(pending + fragment)
-            for piece in pieces:
-                begun = True
-                yield TextPiece(piece, False)
+            pending, begun, separator = "", False, ""
+    if begun or pending.strip():
+        yield TextPiece(pending, True)

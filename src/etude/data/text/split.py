@@ -98,8 +98,9 @@ class DocumentSplitter:
             dropped, lengths = np.isin(documents["digest"], all_given), documents["length"]
             if self.by_position or not can_drop_overlap(lengths[dropped].sum(), lengths.sum()):
                 dropped[:] = False
-            keys = np.append(documents["digest"][~dropped], self._group_keys(documents)[~dropped])
-            self.record = self.record.release(self.released, keys)
+            if self.released:
+                keys = np.append(documents["digest"][~dropped], self._group_keys(documents)[~dropped])
+                self.record = self.record.release(self.released, keys)
             known_passages = len(self.record.passages)
             units = self._split_source(source, documents, dropped, earlier)
             ranges.append(units.ranges())
@@ -129,7 +130,7 @@ class DocumentSplitter:
             edited = known.edited(lengths, earlier)
             if len(edited):
                 self._add_to_record(source, documents, edited, known.units(lengths, edited))
-            self._draw_documents(source, documents, np.setdiff1d(new, edited), known)
+            self._draw_documents(source, documents, np.setdiff1d(new, edited, assume_unique=True), known)
             splits = self.record.lookup(documents["digest"])
         else:
             splits = self._draw_groups(documents, dropped)

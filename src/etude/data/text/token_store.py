@@ -43,19 +43,25 @@ class StoreWriter:
         self._documents = array("q", [0])
         self._open_tokens = 0
 
-    def extend(self, ids: Sequence[int]) -> None:
-        """Append tokens to the current document."""
+    def extend(self, ids: Sequence[int] | NDArray[Any], starts: Iterable[int] = ()) -> None:
+        """Append tokens to the current document. A new one begins at each of the `starts` among them."""
         self._data.write(np.asarray(ids, dtype=self._dtype).tobytes())
-        self._open_tokens += len(ids)
+        done = 0
+        for start in starts:
+            self._open_tokens += start - done
+            self.end_document()
+            done = start
+        self._open_tokens += len(ids) - done
 
     def end_document(self) -> None:
         """End the current document, unless it is empty."""
-        if not self._open_tokens:
-            return
-        while self._open_tokens:
-            self._lengths.append(min(self._open_tokens, _MAX_SEQUENCE))
-            self._open_tokens -= self._lengths[-1]
-        self._documents.append(len(self._lengths))
+        while self._open_tokens > _MAX_SEQUENCE:
+            self._lengths.append(_MAX_SEQUENCE)
+            self._open_tokens -= _MAX_SEQUENCE
+        if self._open_tokens:
+            self._lengths.append(self._open_tokens)
+            self._documents.append(len(self._lengths))
+            self._open_tokens = 0
 
     def __enter__(self) -> "StoreWriter":
         return self

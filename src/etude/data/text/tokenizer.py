@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections import Counter
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +13,7 @@ import tokenizers
 from numpy.typing import NDArray
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+from etude.data.io.rows import iter_chunks
 from etude.errors import ConfigError, ModelError
 from etude.utils.files import read_json, to_json, value_digest
 from etude.utils.logging import keep_scope
@@ -24,6 +25,7 @@ TEMPLATE_FILE = "chat_template.jinja"
 STOP_IDS = "etude_stop_ids"  # a setting that lists further tokens at which generation stops
 GENERIC_CLASS = "PreTrainedTokenizerFast"  # takes tokenizer.json as it is, in transformers 4 and 5
 _MAX_AT_ONCE = 2**20  # characters; tokenizing takes about a hundred times a text's size in memory
+_TEXTS_AT_ONCE = 2**14
 
 PIECE_CHARS = 2**14
 # A seam is a place where no common tokenizer joins the two sides. The best kind is first.
@@ -197,11 +199,14 @@ class Tokenizer:
         return encoded
 
     def _encode_at_once(self, texts: Sequence[str], opens: Sequence[bool]) -> list[list[int]]:
-        if self._adds_leading_space:
-            texts = [
-                text if first else text.removeprefix(" ") for text, first in zip(texts, opens, strict=True)
-            ]
+        texts = self.without_implied_spaces(texts, opens)
         return [encoding.ids for encoding in self.literal.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def without_implied_spaces(self, texts: Sequence[str], opens: Sequence[bool]) -> Sequence[str]:
+        """Drop the first space of each text that continues a document, if encoding would add one."""
+        if not self._adds_leading_space:
+            return texts
+        return [text if first else text.removeprefix(" ") for text, first in zip(texts, opens, strict=True)]
 
     def decode(self, ids: Sequence[int]) -> str:
         """Return the text of these ids, without special tokens."""
@@ -268,7 +273,11 @@ class Tokenizer:
         return self._truncating[length]
 
     def _new_literal(self) -> Any:
-        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        backend = tokenizers.Tokenizer(self.backend.model)  # shared, since building one is slow
+        for stage in ("normalizer", "pre_tokenizer", "post_processor", "decoder"):
+            if (step := getattr(self.backend, stage)) is not None:
+                setattr(backend, stage, step)
+        backend.add_tokens([token for _, token in sorted(self.backend.get_added_tokens_decoder().items())])
         backend.encode_special_tokens = True
         return backend
 
@@ -329,13 +338,14 @@ def find_seam(text: str, start: int, reach: int) -> int:
 
 def alphabet_size(texts: Texts, kind: str) -> int:
     """Estimate how many tokens the text's characters take, before any are left for words."""
-    counts = Counter[str]()
-    for text in texts():
-        counts.update(text)
+    counts = np.zeros(sys.maxunicode + 1, np.int64)
+    for batch in iter_chunks(texts(), str, _TEXTS_AT_ONCE, _MAX_AT_ONCE):
+        found = np.bincount(np.frombuffer("".join(batch).encode("utf-32-le"), "<u4"))
+        counts[: len(found)] += found
     if kind == "bpe":
-        return sum(count > _RARE for count in counts.values())
+        return int((counts > _RARE).sum())
     learner = _bert_pipeline(models.WordPiece(), lowercase=False)
-    return len(counts) + sum(_joins_words(learner, character) for character in counts)
+    return sum(1 + _joins_words(learner, chr(code)) for code in np.flatnonzero(counts))
 
 
 def train_byte_level_bpe(texts: Texts, vocab_size: int) -> Tokenizer:
@@ -366,8 +376,9 @@ def train_wordpiece(texts: Texts, vocab_size: int, lowercase: bool) -> Tokenizer
     # The library numbers continuing characters in the order of a hash table, and breaks ties between
     # merges by those numbers. Entering them first, sorted, makes it reproducible.
     inner: set[str] = set()
-    for text in texts():
-        inner.update(re.findall(r"(?<=\S)\S", learner.normalizer.normalize_str(text)))
+    for batch in iter_chunks(texts(), str, _TEXTS_AT_ONCE, _MAX_AT_ONCE):
+        words = " ".join({word for text in batch for word in text.replace("\n", " ").split(" ")})
+        inner.update(re.findall(r"(?<=\S)\S", learner.normalizer.normalize_str(words)))
     continuing = [f"##{character}" for character in sorted(inner) if _joins_words(learner, character)]
     trainer = trainers.WordPieceTrainer(
         vocab_size=vocab_size,
