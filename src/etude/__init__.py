@@ -1,5 +1,6 @@
 """Etude trains transformers. Its public names are those here, in `etude.extend` and in `etude.testing`."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -62,6 +63,10 @@ __all__ = [
     "search",
     "train",
 ]
+# OpenMP's idle threads spin for milliseconds, and beside a busy process they take the core from the thread
+# that they wait for. It reads this variable once, as PyTorch is imported, which none of the above does.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 _WITH_TORCH = {"Model": "inference.model", "Plan": "planning.result", "RunResult": "workflows.train"}
 
 

@@ -11,7 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from etude.ops import attention, cross_entropy, dispatch
 from etude.ops.attention import attend
 from etude.ops.cross_entropy import SoftTargets, linear_cross_entropy, sample_tokens
-from etude.ops.layers import dropout, gelu_tanh, linear, rms_norm
+from etude.ops.layers import dropout, gelu_tanh, rms_norm
+from etude.ops.linear import linear
 from etude.ops.rotary import Rotation, rotate
 
 

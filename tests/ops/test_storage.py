@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from etude.errors import InputError
 from etude.ops import layers, storage
 from etude.ops.cross_entropy import AddedRows, linear_cross_entropy
-from etude.ops.layers import linear
+from etude.ops.linear import linear
 from etude.ops.storage import full_shape, pack_nf4, round_to_nf4, widen
 
 FORMATS = {"bf16": torch.Tensor.bfloat16, "fp16": torch.Tensor.half, "nf4": lambda x: pack_nf4(x, "cpu")}

@@ -22,7 +22,8 @@ from etude.model.layers import MLP, Embedding, Linear, OutputLayer, RMSNorm
 from etude.model.networks import Network
 from etude.ops.collectives import all_to_all, copy_to_group, max_over_group, sum_over_group
 from etude.ops.cross_entropy import AddedRows, SoftTargets, TokenLoss, VocabularySplit, linear_cross_entropy
-from etude.ops.layers import plain_linear, rms_norm, widen_rows
+from etude.ops.layers import rms_norm, widen_rows
+from etude.ops.linear import linear
 from etude.ops.storage import NF4_BLOCK, full_shape, is_nf4
 from etude.utils.dtensor import is_sharded_along, local_shard, local_slices
 
@@ -160,7 +161,7 @@ class ColumnParallelLinear(Linear):
     """A linear layer that computes this rank's share of the outputs."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return plain_linear(input, local_shard(self.weight), local_shard(self.bias))
+        return linear(input, local_shard(self.weight), local_shard(self.bias))
 
 
 class ReplicatedLinear(Linear):
@@ -188,7 +189,7 @@ class RowParallelLinear(Linear):
     group: Any
 
     def forward(self, input: Tensor) -> Tensor:
-        total = sum_over_group(self.group, plain_linear(*_own_columns(self, input), None))
+        total = sum_over_group(self.group, linear(*_own_columns(self, input), None))
         return total if self.bias is None else total + self.bias.to(total.dtype)
 
 
@@ -199,7 +200,7 @@ class RowParallelStackedLinear(StackedLinear):
 
     def forward(self, x: Tensor, counts: list[int]) -> Tensor:
         x, weights = _own_columns(self, x)
-        products = map(plain_linear, x.split(counts), weights.unbind(), [None] * len(counts))
+        products = map(linear, x.split(counts), weights.unbind(), [None] * len(counts))
         total = sum_over_group(self.group, torch.cat(list(products)))
         if self.bias is None:
             return total
@@ -244,7 +245,7 @@ class VocabParallelOutput(OutputLayer):
 
     def forward(self, input: Tensor) -> Tensor:
         _, ids, size = _vocabulary_split(self)
-        own = plain_linear(copy_to_group(self.group, input), local_shard(self.weight), local_shard(self.bias))
+        own = linear(copy_to_group(self.group, input), local_shard(self.weight), local_shard(self.bias))
         return sum_over_group(self.group, F.pad(own, (ids.start, size - ids.stop)))
 
     def loss(self, hidden: Tensor, targets: Tensor, soft: SoftTargets | None = None) -> TokenLoss:

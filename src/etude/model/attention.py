@@ -16,6 +16,7 @@ from etude.model.layers import BranchOutput, Linear, optional_norm, wave_angles
 from etude.model.layout import Layout, as_bias, select
 from etude.model.masks import AttentionLayer, AttentionMask, narrow_queries
 from etude.ops.attention import attend
+from etude.ops.linear import for_products
 from etude.ops.rotary import Rotation, rotate
 
 
@@ -75,8 +76,7 @@ class Attention(nn.Module):
 
         `x` holds the layout's tokens, followed by any XL memory, which gives only keys and values.
         """
-        if x.is_cuda and torch.is_autocast_enabled("cuda"):  # or each projection would cast and keep a copy
-            x = x.to(torch.get_autocast_dtype("cuda"))
+        x = for_products(x)
         mask, rotation, tokens = context.mask, context.rotation, context.layout.positions.shape[0]
         query_inputs, query_rotation = x if x.shape[0] == tokens else x[:tokens], rotation
         if output_positions is not None and not context.traced:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from etude.model.config import TransformerConfig
 from etude.model.layers import ACTIVATIONS, OutputLayer
 from etude.model.layout import Layout
-from etude.ops.layers import plain_linear
+from etude.ops.linear import linear
 from etude.utils.dtensor import local_shard
 
 _MIN_CAPACITY = 4  # tokens that an expert may always take from a sequence
@@ -49,7 +49,7 @@ class StackedLinear(nn.Module):
         """Apply each expert's layer to its consecutive `counts[expert]` rows of `x`."""
         # Idle experts run too, so that all ranks have the same gradients.
         biases = [None] * len(counts) if self.bias is None else local_shard(self.bias).unbind()
-        return torch.cat(list(map(plain_linear, x.split(counts), local_shard(self.weight).unbind(), biases)))
+        return torch.cat(list(map(linear, x.split(counts), local_shard(self.weight).unbind(), biases)))
 
 
 class StackedBranchOutput(StackedLinear):

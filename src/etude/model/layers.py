@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from etude.model.config import TransformerConfig
 from etude.ops.cross_entropy import AddedRows, SoftTargets, TokenLoss, linear_cross_entropy
 from etude.ops.dispatch import eager_on_cpu
-from etude.ops.layers import dropout, gelu_tanh, linear, rms_norm, widen_rows
+from etude.ops.layers import dropout, gelu_tanh, rms_norm, widen_rows
+from etude.ops.linear import for_products, linear
 
 _SINUSOID_BASE = 10000.0
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {  # by their names in `transformers`
@@ -129,6 +130,7 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Map [tokens, hidden] to the same shape, through the wider inner layer."""
+        x = for_products(x)
         if self.gate is None:
             return self.down(self.activation(self.up(x)))
         return self.down(self.activation(self.gate(x)) * self.up(x))

@@ -128,9 +128,12 @@ class LowRank(nn.Module):
         self.down = layer(inputs, rank, bias=False)
         self.up = layer(rank, outputs, bias=False)
 
-    def forward(self, x: Tensor, *counts: list[int]) -> Tensor:
-        """Return what to add to the frozen layer's output for `x`. Experts take their `counts` of it too."""
-        return self.up(self.down(self.dropout(x), *counts) * self.scale, *counts)
+    def forward(self, output: Tensor, x: Tensor, *groups: Any) -> Tensor:
+        """Add the product for `x` to the frozen layer's `output`. Experts take their tokens' `groups` too."""
+        inner = self.down(self.dropout(x), *groups)
+        if type(self.up) is Linear and output.ndim == 2:  # in place, which spares two passes over the output
+            return output.addmm_(inner.to(output.dtype), self.up.weight.to(output.dtype).T, alpha=self.scale)
+        return output + self.up(inner * self.scale, *groups)
 
 
 def _add_products(target: Target, rank: int, scale: float, dropout: float, stream: Stream) -> None:
@@ -173,7 +176,7 @@ def is_transposed(layer: nn.Module) -> bool:
 
 
 def _add_product(layer: Any, inputs: tuple[Any, ...], output: Tensor) -> Tensor:
-    return output + layer.lora(*inputs)
+    return layer.lora(output, *inputs)
 
 
 def _shadow_stacks(experts: Any, inputs: tuple[Any, ...]) -> None:

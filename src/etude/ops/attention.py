@@ -47,7 +47,10 @@ def attend(
     if queries.is_cuda:
         return _attend_on_cuda(queries, keys, values, bias, causal, dropout, scale)
     needed = dropout > 0 or (bias is not None and bias.requires_grad)  # PyTorch's fused kernel has neither
-    if eager_on_cpu(queries) and (needed or (values.requires_grad and keys.size(2) in _KEYS_WORTH_TILES)):
+    trains = eager_on_cpu(queries) and values.requires_grad
+    # The fused kernel's backward pass is three times as slow in bf16, unless the rows are long.
+    needed |= trains and values.dtype == torch.bfloat16 and keys.size(2) <= _KEYS_WORTH_TILES[-1]
+    if eager_on_cpu(queries) and (needed or (trains and keys.size(2) in _KEYS_WORTH_TILES)):
         if bias is not None:
             bias = bias[(None,) * (4 - bias.ndim)]
         bands = split_into_bands(queries.size(2), keys.size(2), bias, causal)

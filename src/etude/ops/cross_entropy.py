@@ -1,6 +1,6 @@
 """The projection onto the vocabulary fused with its loss, or with sampling, a chunk of tokens at a time.
 
-In `linear_cross_entropy`, logits, softmax and both gradients pass through one reused buffer. So the
+In `linear_cross_entropy`, one buffer holds a chunk's logits, then their softmax, then their gradient. So the
 [tokens, vocabulary] matrix never exists, and the backward pass only scales what the forward pass found.
 """
 
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from etude.ops.collectives import all_reduce
 from etude.ops.dispatch import eager_on_cpu, fake_pass, has_triton
-from etude.ops.layers import add_product
+from etude.ops.matmul import add_product, matmul, suits_onednn
 from etude.ops.storage import is_compact, rows_to_widen
 
 _CPU_CHUNK_ELEMENTS = 2**23  # enough for efficient products, and about the last-level cache
@@ -208,11 +208,20 @@ class _OutputMatrix:
         self._parts = _slices(self.padded_size, rows_to_widen(weight) if divided else self.padded_size)
         self._whole = self._convert(self._parts[0]) if len(self._parts) == 1 else None
 
-    def project(self, states: Tensor, out: Tensor) -> Tensor:
-        """Write the logits of `states` to the first columns of `out`, and return those."""
+    def project(self, states: Tensor) -> Tensor:
+        """Return the logits of `states`, followed by any columns of padding."""
+        has_onednn, width = suits_onednn(states, self.padded_size), self.padded_size
+        if has_onednn and self._whole is not None:
+            return matmul(states, self._whole.T)
+        if states.is_cpu and states.itemsize > 2 and width % 1024 == 0:
+            width += _CACHE_LINE  # rows that are a power of two apart compete for the same lines of the cache
+        logits = states.new_empty(len(states), width)
         for ids, part in self._read():
-            torch.mm(states, part.T, out=out[: len(states), ids])
-        return out[: len(states), : self.padded_size]
+            if has_onednn:
+                logits[:, ids] = matmul(states, part.T)
+            else:
+                torch.mm(states, part.T, out=logits[:, ids])
+        return logits
 
     def project_back(self, grad_logits: Tensor) -> Any:
         """Return the gradient of the states."""
@@ -256,15 +265,12 @@ class _LinearCrossEntropy(torch.autograd.Function):
             grad_bias.zero_()
         size, dtype, exact = len(weight), matrix.dtype, scorer.losses.dtype
         padded_bias = None if bias is None else _padded_to_alignment(bias, exact)
-        # On a CPU, rows that are a power of two apart compete for the same lines of the cache.
-        spare = _CACHE_LINE if weight.is_cpu and dtype == exact and size % 1024 == 0 else 0
-        buffer = weight.new_empty(min(rows, len(hidden)), matrix.padded_size + spare, dtype=dtype)
         height = max(2, _STRIP_ELEMENTS // size) if eager_on_cpu(weight) and not scorer.split else rows
 
         for chunk in _slices(len(hidden), rows):
             states = hidden[chunk].to(dtype)
-            # The logits, which the softmax then overwrites with their gradient.
-            grad_logits = matrix.project(states, buffer)
+            logits = matrix.project(states)
+            grad_logits = logits[:, : matrix.padded_size]  # once the softmax has overwritten them
             if use_triton:
                 if not fake_pass.get():  # it works in place, so there is nothing for the planner to count
                     from etude.ops.softmax_kernel import softmax_loss_
@@ -278,7 +284,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 for strip in _slices(len(states), height):
                     tokens = slice(chunk.start + strip.start, chunk.start + strip.stop)
                     own_teacher = None if teacher_logits is None else teacher_logits[strip]
-                    unrounded = scorer.score(buffer[strip], tokens, own_teacher)
+                    unrounded = scorer.score(logits[strip], tokens, own_teacher)
                     if grad_bias is not None:
                         grad_bias += unrounded.sum(dim=0)
                     del unrounded, own_teacher  # on an accelerator, each is as large as the whole chunk
@@ -287,11 +293,12 @@ class _LinearCrossEntropy(torch.autograd.Function):
             if grad_update is not None and matrix.rows:
                 own = grad_logits[:, list(matrix.rows.ids)].T @ states
                 (grad_update.add_ if chunk.start else grad_update.copy_)(own)
-            if grad_weight is not None and grad_weight.dtype == dtype:
+            if grad_weight is not None and grad_weight.dtype == dtype and not suits_onednn(states, size):
                 grad_weight.addmm_(grad_logits[:, :size].T, states, beta=1 if chunk.start else 0)
             elif grad_weight is not None:
                 # The first chunk overwrites, which spares zeroing a vocabulary-sized tensor.
-                (grad_weight.add_ if chunk.start else grad_weight.copy_)((grad_logits.T @ states)[:size])
+                (grad_weight.add_ if chunk.start else grad_weight.copy_)(matmul(grad_logits.T, states)[:size])
+            del logits, grad_logits  # so that the next chunk takes the same memory
         return scorer.total()
 
     @staticmethod
@@ -343,10 +350,11 @@ def _kl_and_gradient(
 
 def _softmax_loss(scores: Tensor, targets: Tensor, needs_gradient: bool) -> tuple[Tensor, Tensor]:
     """Return the losses' gradient (softmax minus one-hot, written over the scores), and the losses."""
-    scores = torch.log_softmax(scores, dim=1, out=scores if eager_on_cpu(scores) else None)
-    picked = scores.gather(1, targets)
+    picked = scores.gather(1, targets) - scores.amax(dim=1, keepdim=True)
+    scores = torch.softmax(scores, dim=1, out=scores if eager_on_cpu(scores) else None)
+    picked += scores.amax(dim=1, keepdim=True).log_()  # the target's own probability may underflow
     if needs_gradient:
-        scores.exp_().scatter_(1, targets, torch.expm1(picked))
+        scores.scatter_(1, targets, torch.expm1(picked))
     return scores, -picked.squeeze(1)
 
 

@@ -1,4 +1,4 @@
-"""Faster CPU versions of the small layers: GELU, RMSNorm, dropout and the linear layer.
+"""Faster CPU versions of the small layers: GELU, RMSNorm and dropout.
 
 Each falls back on plain PyTorch on an accelerator, and under `torch.compile`.
 """
@@ -13,16 +13,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from etude.ops.dispatch import eager_on_cpu, fake_pass
-from etude.ops.storage import full_shape, is_compact, rows_to_widen, widen
+from etude.ops.storage import is_compact
 
 _A = 2 * math.sqrt(2 / math.pi)
 _B = 0.044715 * _A
 _GELU_CHUNK = 2**17  # stays in the cores' own caches over all the passes
 _NORM_FEW_ROWS = 32  # up to here, calls from Python cost more than passes over the data do
 _DROPOUT_LEVELS = 2**16  # a 16-bit word decides each value
-_FEW_ROWS, _SOME_ROWS, _MANY_ROWS = 4, 12, 48  # where `linear` changes its method
-_OUTPUT_BLOCK = 32
-_WIDENED_PER_THREAD = 2**19  # values: few enough to be read back from the core's cache
 
 
 def gelu_tanh(x: Tensor) -> Tensor:
@@ -60,8 +57,8 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Apply RMSNorm. On a CPU, PyTorch would compose it from a dozen passes over the data."""
     if x.shape[0] <= _NORM_FEW_ROWS and not torch.is_grad_enabled() and x.dtype == weight.dtype:
         return torch.rms_norm(x, weight.shape, weight, eps)
-    if eager_on_cpu(x) and not torch.is_autocast_enabled("cpu"):
-        return _RMSNorm.apply(x.contiguous(), weight, eps)
+    if eager_on_cpu(x) and weight.itemsize >= 4:
+        return _RMSNorm.apply(x.to(weight.dtype).contiguous(), weight, eps).to(x.dtype)
     return F.rms_norm(x.to(weight.dtype), weight.shape, weight, eps).to(x.dtype)
 
 
@@ -76,10 +73,10 @@ class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         x, weight, scale = ctx.saved_tensors
-        grad = grad.contiguous()
+        grad, wanted = grad.contiguous(), [True, ctx.needs_input_grad[1], False]
         # LayerNorm's fused backward pass, given a mean of zero, differs only by centring its result.
         grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
-            grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, [True, True, False]
+            grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, wanted
         )
         centring = (grad @ weight).unsqueeze_(-1).mul_(scale)
         return grad_x.add_(centring, alpha=1 / x.size(-1)), grad_weight, None
@@ -107,11 +104,12 @@ class DropoutMasks:
 
 def dropout(x: Tensor, p: float, residual: Tensor | None = None) -> Tensor:
     """Apply dropout to `x`, and add any `residual` in the same pass."""
-    if p and eager_on_cpu(x) and (residual is None or residual.dtype == x.dtype):
+    if p and eager_on_cpu(x):
         masks = DropoutMasks(p)
+        x = x if residual is None else x.to(torch.promote_types(x.dtype, residual.dtype))
         return _MaskedDropout.apply(x, residual, masks.draw(x.shape), masks.scale)
     if p:
-        x = dropout(x, p) if eager_on_cpu(x) else F.dropout(x, p)
+        x = F.dropout(x, p)
     return x if residual is None else residual + x
 
 
@@ -131,108 +129,6 @@ class _MaskedDropout(torch.autograd.Function):
 def _apply_mask(x: Tensor, keep: Tensor, scale: float, residual: Tensor | None) -> Tensor:
     result, base = keep.to(x.dtype), x.new_zeros(()) if residual is None else residual
     return torch.addcmul(base, x, result, value=scale, out=result)
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Compute `F.linear` with a weight in any format, faster on a CPU for the few rows of generation.
-
-    Their cost is that of reading the weight, which the CPU's matrix library would go over several times.
-    """
-    rows = x.shape[0]
-    if not (eager_on_cpu(x) and x.ndim == 2):
-        return plain_linear(x, weight, bias)
-    if bias is not None and rows > _MANY_ROWS and not torch.is_autocast_enabled("cpu"):
-        # The product hides the wait for fresh memory; a copy does not.
-        return plain_linear(x, weight, None).add_(bias)
-    if torch.is_grad_enabled() or is_compact(weight):
-        return plain_linear(x, weight, bias)
-    return _linear_without_gradients(x, weight, bias)
-
-
-def _linear_without_gradients(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    rows = x.shape[0]
-    if rows == 1 and bias is not None and not torch.is_autocast_enabled("cpu"):  # which passes addmv by
-        return torch.addmv(bias, weight, x[0])[None]
-    if not _FEW_ROWS <= rows <= _MANY_ROWS:
-        return F.linear(x, weight, bias)
-    if rows > _SOME_ROWS:
-        product = (weight @ x.T).T.contiguous()
-    else:  # a block of outputs at a time stays in the cache
-        blocks, rest = divmod(len(weight), _OUTPUT_BLOCK)
-        stacked = weight[: blocks * _OUTPUT_BLOCK].view(blocks, _OUTPUT_BLOCK, weight.size(1))
-        product = torch.bmm(x.expand(blocks, -1, -1), stacked.mT).transpose(0, 1).flatten(1)
-        product = torch.cat([product, F.linear(x, weight[-rest:])], dim=1) if rest else product
-    return product if bias is None else product.add_(bias)
-
-
-def plain_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Compute `F.linear` with a weight in any format. A widened copy lives no longer than its product."""
-    if not is_compact(weight):
-        return F.linear(x, weight, bias)
-    device = x.device.type
-    autocasts = torch.is_autocast_enabled(device)
-    dtype = torch.get_autocast_dtype(device) if autocasts else x.dtype
-    if weight.dtype == dtype or weight.requires_grad:
-        return F.linear(x, weight.to(dtype), bias)
-    if autocasts:
-        x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
-    if torch.is_grad_enabled():
-        return _WideningLinear.apply(x, weight, bias)
-    if eager_on_cpu(x) and 0 < math.prod(x.shape[:-1]) <= _MANY_ROWS:
-        return _widen_in_cache(x, weight, bias)
-    return _widen_and_project(x, weight, bias)
-
-
-def _widen_and_project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    rows = rows_to_widen(weight)
-    if len(weight) <= rows:
-        return F.linear(x, widen(weight, x.dtype), bias)
-    product = x.new_empty(*x.shape[:-1], len(weight))
-    for start in range(0, len(weight), rows):
-        product[..., start : start + rows] = F.linear(x, widen(weight[start : start + rows], x.dtype))
-    return product if bias is None else product.add_(bias)
-
-
-def _widen_in_cache(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Widen a few rows at a time. Only the small format is read from memory, which pays for the widening."""
-    outputs, inputs = full_shape(weight)
-    rows = max(1, _WIDENED_PER_THREAD * torch.get_num_threads() // inputs // _OUTPUT_BLOCK) * _OUTPUT_BLOCK
-    flat = x.reshape(-1, inputs)
-    if outputs <= rows:
-        product = _linear_without_gradients(flat, widen(weight, x.dtype), bias)
-    else:
-        parts = [_linear_without_gradients(flat, widen(part, x.dtype), None) for part in weight.split(rows)]
-        product = torch.cat(parts, dim=1) if bias is None else torch.cat(parts, dim=1).add_(bias)
-    return product.view(*x.shape[:-1], outputs)
-
-
-class _WideningLinear(torch.autograd.Function):
-    """Saves the weight as it is stored, and widens it again for the backward pass."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(weight)
-        # Autograd lets nothing overwrite a view, which is what `F.linear` gives for more than two dimensions.
-        return _widen_and_project(x, weight, bias).detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, Tensor | None]:
-        (weight,), grad_x = ctx.saved_tensors, None
-        flat = grad.reshape(-1, len(weight))
-        if ctx.needs_input_grad[0]:
-            rows = rows_to_widen(weight)
-            for grads, part in zip(flat.split(rows, dim=1), weight.split(rows), strict=True):
-                grad_x = add_product(grad_x, grads, widen(part, grad.dtype))
-            assert grad_x is not None
-            grad_x = grad_x.view(*grad.shape[:-1], grad_x.size(1))
-        return grad_x, None, flat.sum(dim=0) if ctx.needs_input_grad[2] else None
-
-
-def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-    """Add a matrix product to the `total` so far, in place if it can. Products in 16 bits add up in fp32."""
-    if total is None:
-        return left @ right
-    return total.addmm_(left, right) if left.itemsize > 2 else total.float().add_(left @ right)
 
 
 def widen_rows(rows: Tensor) -> Tensor:

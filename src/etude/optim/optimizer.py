@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from etude.config.schema import OptimConfig, ResolvedOptimConfig
+from etude.ops.matmul import matmul, suits_onednn
 from etude.utils.dtensor import (
     count_shards,
     gather_matrices,
@@ -196,31 +197,39 @@ def orthogonalise(matrices: Tensor, quick: bool = False) -> Tensor:
     x = x / _norms(x)
     if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
         x = x.half() if quick else x.bfloat16()  # the steeper quintics need the finer rounding
-    x = _newton_schulz_quick(x) if quick else _newton_schulz_classic(x)
+    iterate = _newton_schulz_quick if quick else _newton_schulz_classic
+    x = torch.stack([iterate(matrix) for matrix in x]) if suits_onednn(x[0], x.size(1)) else iterate(x)
     return (x.mT if tall else x).to(matrices.dtype)
 
 
 def _newton_schulz_classic(x: Tensor) -> Tensor:
     for a, b, c in _CLASSIC:
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        gram = matmul(x, x.mT)
+        x = _sum_with_product(a, x, 1, _sum_with_product(b, gram, c, gram, gram), x)
     return x
 
 
 def _newton_schulz_quick(x: Tensor) -> Tensor:
     for step, (a, b, c) in enumerate(_QUICK):
-        gram = x @ x.mT
+        gram = matmul(x, x.mT)
         if step == 0:  # its norm is a closer bound on the largest value, which spares a step
             bound = _norms(gram.float())
             x, gram = x.div_(bound.sqrt()), gram.div_(bound)
-        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        factor.diagonal(dim1=1, dim2=2).add_(a)
-        x = factor @ x
+        factor = _sum_with_product(b, gram, c, gram, gram)
+        factor.diagonal(dim1=-2, dim2=-1).add_(a)
+        x = matmul(factor, x)
     return x
 
 
+def _sum_with_product(beta: float, term: Tensor, alpha: float, left: Tensor, right: Tensor) -> Tensor:
+    """Return `beta * term + alpha * left @ right`, for matrices or for batches of them."""
+    if term.ndim == 3:
+        return torch.baddbmm(term, left, right, beta=beta, alpha=alpha)
+    return matmul(left, right).mul_(alpha).add_(term, alpha=beta)
+
+
 def _norms(matrices: Tensor) -> Tensor:
-    return matrices.norm(dim=(1, 2), keepdim=True).clamp_min(1e-12)
+    return matrices.norm(dim=(-2, -1), keepdim=True).clamp_min(1e-12)
 
 
 def parameters_by_role(root: nn.Module) -> dict[Role, dict[str, nn.Parameter]]:

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from etude.model.layers import Linear
 from etude.model.networks import Network
-from etude.ops.layers import plain_linear
+from etude.ops.linear import linear
 from etude.ops.storage import full_shape, is_compact, is_nf4, widen
 
 _aten = torch.ops.aten
@@ -152,4 +152,4 @@ def _wrap_modules(top: nn.Module, skipped: set[nn.Module]) -> None:
 def _run_linear(layer: Any, input: Tensor) -> Tensor:
     """Take Etude's own kernel, which is faster, and widens a large weight a part at a time."""
     weight = layer.weight
-    return plain_linear(input, weight.stored if isinstance(weight, Widened) else weight, layer.bias)
+    return linear(input, weight.stored if isinstance(weight, Widened) else weight, layer.bias)
