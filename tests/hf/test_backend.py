@@ -15,7 +15,8 @@ import etude
 from etude.hf.backend import head as backend_head
 from etude.hf.backend import probe as backend_probe
 from etude.hf.backend.model import HFModel
-from etude.inference.decoding import Continuation, build_decoder
+from etude.inference.decoding import build_decoder
+from etude.inference.sequences import Continuation
 from etude.model.backbone import ModelInput, as_embedded, collect_aux_losses
 from etude.model.layout import Layout
 from etude.model.lazy_weights import get_source, materialize
@@ -102,14 +103,15 @@ def test_losses_gradients_and_generation_are_those_of_each_document_alone(name):
 def check_generation(ours, theirs, prompts):
     rows = [Continuation(each.tolist(), len(each), None, None, (), (), 5) for each in prompts]
     decoder = build_decoder(ours)
-    logits = decoder.read(rows)
+    logits = decoder.step(rows, [])
     for step in range(5):
         expected = torch.stack([theirs(torch.tensor([row.visible])).logits[0, -1] for row in rows])
         torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
         for row in rows:
             row.add(7 + step)
         unfinished = [0, 2] if step == 1 else list(range(len(rows)))
-        logits, rows = decoder.advance(rows, unfinished), [rows[index] for index in unfinished]
+        rows = [rows[index] for index in unfinished]
+        logits = decoder.step(rows, unfinished)
     return rows
 
 

@@ -2,12 +2,15 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
 import transformers
 
 import etude
+from etude.inference import batching
+from etude.inference.sampling import TokenSampler
 from etude.model.backbone import ModelInput
 from etude.model.layout import Layout
 
@@ -108,3 +111,35 @@ def test_eval_agrees_with_the_runs_own_test(tiny):
     result = support.train(tiny | {"data.test": path})
     metrics = etude.eval(result, "perplexity", path, quiet=True)
     assert metrics["bits_per_byte"] == pytest.approx(result.metrics["test/bits_per_byte"], rel=5e-3)
+
+
+@pytest.mark.parametrize("recipe", ["gpt", "xl", "glm"])
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_waiting_rows_take_the_places_of_finished_ones_and_get_the_same_text(
+    trained, recipe, temperature, monkeypatch
+):
+    model, sizes, choose = etude.load(trained(recipe), quiet=True), [], TokenSampler.choose
+    prompts = ["The cat", "A", "The cat sat near the", "The dog", "", "The cat sat", "A bird saw"]
+    options = {
+        "max_new_tokens": 12,
+        "temperature": temperature,
+        "seed": 3,
+        "samples": 2,
+        "stop": ["the", "."],
+    }
+    together = model.generate(prompts, **options)
+    monkeypatch.setitem(batching._MOST_ROWS, "cpu", 3)
+    monkeypatch.setattr(
+        TokenSampler, "choose", lambda self, *given: sizes.append(len(given[0])) or choose(self, *given)
+    )
+    assert model.generate(prompts, **options) == together
+    assert len(set(map(len, together))) > 2
+    assert sizes[0] == 3 and sizes == sorted(sizes, reverse=True)  # no place is idle while a row waits
+
+
+def test_a_loaded_model_looks_for_its_generation_config_once(trained):
+    asked = []
+    model = replace(etude.load(trained(), quiet=True), companion_file=asked.append)
+    for _ in range(2):
+        model.generate("The", max_new_tokens=1)
+    assert asked == ["generation_config.json"]

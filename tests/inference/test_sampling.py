@@ -40,7 +40,7 @@ def test_the_distribution_is_that_of_transformers(options):
     ):
         theirs = step(torch.tensor([seen]), theirs)
     draws = [(index + 0.5) / 5000 for index in range(5000)]
-    counts = Counter(sampling.choose(logits.expand(5000, -1), [seen] * 5000, draws))
+    counts = Counter(sampling.sampler.choose(logits.expand(5000, -1), [seen] * 5000, draws))
     chances = theirs[0].softmax(0)
     assert set(counts) == set(chances.nonzero().flatten().tolist())
     assert [counts[token] / 5000 for token in range(700)] == pytest.approx(chances.tolist(), abs=3e-4)

@@ -31,10 +31,13 @@ BATCHES = {  # the lengths of the rows, and of the runs in them
 @pytest.mark.parametrize("few", [False, True])
 @pytest.mark.parametrize("batch", BATCHES)
 @pytest.mark.parametrize("kind", MODELS)
-def test_loss_and_gradients(kind, batch, few):
+def test_loss_and_gradients(kind, batch, few, request):
     theirs = randomise(MODELS[kind]()).eval()
     theirs.save_pretrained("theirs")
     ours, (rows, runs) = load_network("theirs").eval(), BATCHES[batch]
+    ours, theirs = ours.double(), theirs.double()  # in fp32, the key bias's gradient is all rounding
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(torch.float64)  # for the masks
     tokens = torch.arange(sum(rows)) ** 2 % 49 + 1  # BERT in `transformers` does not train the row of id 0
     layout = Layout.of(rows, causal=kind == "causal", opens=np.isin(np.arange(sum(rows)), np.cumsum(runs)))
     scored = torch.tensor([75, 0, 5, 5, 72, 19]) if few else torch.arange(sum(rows))
@@ -52,7 +55,7 @@ def test_loss_and_gradients(kind, batch, few):
     for parameter in ours.parameters():
         assert not parameter.grad.is_sparse
         parameter.data = parameter.grad
-    assert worst_relative_error(as_exported(ours), {n: p.grad for n, p in theirs.named_parameters()}) < 1e-4
+    assert worst_relative_error(as_exported(ours), {n: p.grad for n, p in theirs.named_parameters()}) < 1e-5
 
 
 @settings(max_examples=50, derandomize=True, deadline=None)

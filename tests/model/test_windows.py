@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from etude.model import masks
-from etude.model.cache import KeyValueCache, SharedPrefixCache
+from etude.model.cache import SharedPrefixCache
+from etude.model.kv_cache import KeyValueCache
 from etude.model.layout import Layout
 from etude.model.masks import PaddedMask, SlidingWindowMask, choose_mask
 
@@ -77,23 +78,19 @@ def test_the_variable_length_kernel_gets_full_rows_and_the_window(monkeypatch):
 @torch.no_grad()
 @pytest.mark.parametrize("prompts", [[2, 4], [11, 2, 5], [90, 3], [7]])
 def test_generation_keeps_only_a_window_of_keys(prompts):
-    window, steps, cache = 5, 12, KeyValueCache(200)
-    rows = [draw(prompt + steps) for prompt in prompts]
-    expected = [by_hand(*row, window) for row in rows]
-
-    def pick(parts):
-        own = [
-            [x[part] for x in (*row, plain)] for row, plain, part in zip(rows, expected, parts, strict=True)
-        ]
-        return [torch.cat(each) for each in zip(*own, strict=True)]
-
-    *inputs, plain = pick([slice(prompt) for prompt in prompts])
-    torch.testing.assert_close(attend(Layout.of(prompts, causal=True), window, inputs, cache), plain)
+    window, steps, cache = 5, 200, KeyValueCache(torch.device("cpu"))
+    ends = np.cumsum([prompt + steps for prompt in prompts])
+    inputs, firsts = draw(int(ends[-1])), [0, *ends[:-1]]
+    plain = torch.cat([by_hand(*(x[a:b] for x in inputs), window) for a, b in zip(firsts, ends, strict=True)])
     for step in range(steps):
-        layout = Layout(len(rows), 1, torch.tensor(prompts) + step, causal=True)
-        *inputs, plain = pick([[prompt + step] for prompt in prompts])
-        torch.testing.assert_close(attend(layout, window, inputs, cache), plain)
-    assert cache.is_empty and cache.for_window(window).capacity == window
+        rows = {
+            first: list(range(first, first + size + step))
+            for first, size in zip(firsts, prompts, strict=True)
+        }
+        layout, tokens, _ = next(passes := cache.passes(rows))
+        torch.testing.assert_close(attend(layout, window, [x[tokens] for x in inputs], cache), plain[tokens])
+        assert len(tokens) == (len(prompts) if step else sum(prompts)) and not list(passes)
+    assert cache.for_window(window).capacity <= 1.5 * max(sum(prompts), window * len(prompts))
 
 
 @torch.no_grad()

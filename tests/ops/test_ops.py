@@ -10,10 +10,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from etude.ops import attention, cross_entropy, dispatch
 from etude.ops.attention import attend
-from etude.ops.cross_entropy import SoftTargets, linear_cross_entropy, sample_tokens
-from etude.ops.layers import dropout, gelu_tanh, rms_norm
-from etude.ops.linear import linear
+from etude.ops.cross_entropy import SoftTargets, linear_cross_entropy
+from etude.ops.layers import dropout, gelu_tanh, rms_norm, swiglu
+from etude.ops.linear import add_low_rank, linear
 from etude.ops.rotary import Rotation, rotate
+from etude.ops.sampling import sample_tokens
 
 
 @pytest.fixture(autouse=True)
@@ -231,3 +232,22 @@ def test_a_kernel_that_fails_or_is_wrong_is_not_used():
     for trial in (lambda values: (values * 1.1, values), lambda values: 1 / 0):
         with pytest.warns(UserWarning, match="It does not work here"):
             assert not dispatch.kernel_works("It", cpu, trial)
+
+
+def test_swiglu_and_its_gradients():
+    given = [torch.randn(9, 20, dtype=torch.float64, requires_grad=True) for _ in range(2)]
+    torch.testing.assert_close(swiglu(*given), F.silu(given[0]) * given[1])
+    assert torch.autograd.gradcheck(swiglu, given)
+
+
+def test_the_low_rank_product_and_its_gradients():
+    shapes = (9, 7), (9, 5), (2, 5), (7, 2)
+    output, x, down, up = given = [
+        torch.randn(each, dtype=torch.float64, requires_grad=True) for each in shapes
+    ]
+
+    def add(output, *others):
+        return add_low_rank(output.clone(), *others, 1.5)
+
+    torch.testing.assert_close(add(*given), output + 1.5 * x @ down.T @ up.T)
+    assert torch.autograd.gradcheck(add, given)

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from etude.errors import InputError
-from etude.ops import layers, storage
+from etude.ops import linear as linear_ops
+from etude.ops import storage
 from etude.ops.cross_entropy import AddedRows, linear_cross_entropy
 from etude.ops.linear import linear
 from etude.ops.storage import full_shape, pack_nf4, round_to_nf4, widen
@@ -22,7 +23,7 @@ def small_parts(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(storage, "_WIDENED_ON_A_CPU", 64 * 128)
     monkeypatch.setattr(storage, "_PACKED_AT_ONCE", 50)
-    monkeypatch.setattr(layers, "_WIDENED_PER_THREAD", 64 * 128)
+    monkeypatch.setattr(linear_ops, "_WIDENED_PER_THREAD", 64 * 128)
 
 
 def by_bitsandbytes(values):

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from etude.config.schema import ModelConfig
 from etude.config.settings import validate_stored
+from etude.data.io.tables import free_host_memory
 from etude.data.text.tokenizer import NoTokenizer, Tokenizer
 from etude.distributed.device import find_device, inference_dtype
 from etude.errors import ConfigError, ModelError, error_context
@@ -49,6 +50,7 @@ from etude.model.networks import Companion, Inheritance, Inherited, MaskedLM, Na
 from etude.objectives.base import MODEL_FILE
 from etude.objectives.pretrain.electra import GENERATOR, scaled_generator
 from etude.ops.dispatch import keep_freed_memory
+from etude.ops.matmul import pack_weights
 from etude.ops.storage import check_nf4_extra, empty_nf4, full_shape, is_nf4
 from etude.runs.checkpoint import Checkpoint
 from etude.runs.run_folder import RunFolder
@@ -56,6 +58,7 @@ from etude.utils import files
 from etude.utils.logging import logger
 from etude.utils.rng import Stream
 
+_SHARE_FOR_PACKED = 1 / 3  # of the free memory, that packed copies of the weights may take
 _TOKEN_EMBEDDINGS = "transformer.embeddings.tokens.weight"
 
 
@@ -84,6 +87,8 @@ def load_model(
     load_weights(model.network, found, dtype)
     if found.type == "cpu":
         keep_freed_memory()
+        matrices = frozen.find_frozen_matrices(model.network, trains=False)
+        pack_weights(matrices, dtype, room=_SHARE_FOR_PACKED * free_host_memory())
     return model
 
 

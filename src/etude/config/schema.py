@@ -313,7 +313,7 @@ class TrainConfig(Section):
     the batch. It is halved if memory runs out. Default: by the device and data.seq_len."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """The compute precision: fp32, bf16 or fp16; weights stay in fp32. auto: bf16 on CUDA (fp16 on cards
-    without it), else fp32."""
+    without it), and from a hidden size of 256 on a CPU with bf16 instructions; else fp32."""
     loss_scale: Positive | Literal["dynamic"] = "dynamic"
     """For fp16, what the loss is multiplied by: dynamic, or a fixed number."""
     max_skipped_steps: Annotated[Count, Free] = 20

@@ -16,6 +16,7 @@ from etude.data.text.token_store import Ids
 from etude.model.backbone import AudioInput, ModelInput
 from etude.model.cache import MemoryUpdate
 from etude.model.layout import Layout, Movable
+from etude.model.prefixes import share_prefixes
 
 
 def collate_rows(
@@ -81,6 +82,25 @@ class ScoredInputs(Movable):
         scored = _flat_positions(lengths, [row.chosen for row in masked])
         tokens = _concatenate([row.inputs for row in masked])
         return cls(Layout.of(lengths, causal=False), tokens, scored, _concatenate(rows)[scored])
+
+    @classmethod
+    def causal(cls, rows: Sequence[Ids], scored: Sequence[NDArray[np.bool_]], share: bool) -> "ScoredInputs":
+        """Batch rows in which each token that is `scored` is the target of the one before it.
+
+        With `share`, a prefix that several rows have is read once, where that is worth it.
+        """
+        inputs = [row[:-1].astype(np.int64) for row in rows]
+        tokens, predicting = (
+            np.concatenate(inputs),
+            np.flatnonzero(np.concatenate([own[1:] for own in scored])),
+        )
+        targets = np.concatenate([row[1:] for row in rows], dtype=np.int64)[predicting]
+        if shared := share and share_prefixes(inputs):
+            layout, places = shared
+            tokens, predicting = tokens[np.unique(places, return_index=True)[1]], places[predicting]
+        else:
+            layout = Layout.of([len(row) for row in inputs], causal=True)
+        return cls(layout, *map(torch.from_numpy, (tokens, predicting, targets)))
 
 
 class Segment(NamedTuple):

@@ -17,9 +17,11 @@ from etude.data.io.tables import free_host_memory
 from etude.distributed.context import DistributedContext
 from etude.errors import ConfigError
 from etude.ops.dispatch import keep_freed_memory, return_freed_memory
+from etude.ops.matmul import cpu_has_bf16
 from etude.ops.storage import is_nf4
 
 _LARGE_NF4_BYTES = 2**28
+_LEAST_HIDDEN_FOR_CPU_BF16 = 256  # in a narrower model, the casts take most of what the products save
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -47,10 +49,12 @@ def check_distributed() -> None:
         )
 
 
-def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
-    """Return the dtype that `train.precision` stands for on a device."""
+def compute_dtype(precision: str, device: torch.device, hidden: int = 0) -> torch.dtype:
+    """Return the dtype that `train.precision` stands for on a device, for a model of this hidden size."""
     if precision != "auto":
         return DTYPES[precision]
+    if device.type == "cpu" and hidden >= _LEAST_HIDDEN_FOR_CPU_BF16 and cpu_has_bf16():
+        return torch.bfloat16
     if device.type != "cuda":
         return torch.float32
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16

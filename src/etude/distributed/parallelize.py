@@ -4,7 +4,7 @@ import os
 import shutil
 import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from importlib.util import find_spec
@@ -30,7 +30,11 @@ from etude.model.lazy_weights import materialize, swap_values
 from etude.model.masks import VarlenMask
 from etude.model.networks import Network
 from etude.model.transformer import Block
+from etude.ops.matmul import choose_packed, pack_weights
 
+# Bytes. With a training batch, packing gains a tenth at most, which is not worth much memory. What is free
+# has no say, so that a resumed run chooses the same.
+_ROOM_FOR_PACKED = 2**29
 _COMPILERS = {"darwin": "clang++", "win32": "cl"}  # the only ones that PyTorch looks for
 
 
@@ -42,7 +46,7 @@ class ParallelModel:
 
     def __init__(
         self,
-        module: nn.Module,
+        module: Any,
         config: ResolvedConfig,
         context: DistributedContext,
         from_checkpoint: Mapping[Tensor, torch.dtype],
@@ -52,12 +56,13 @@ class ParallelModel:
         self.gradient_divisor = 1
         meshes, device, gathered = context.meshes, context.device, None
         self._tensor_group = meshes.dense.get_group("tensor") if context.tensor_parallel_size > 1 else None
+        dtype = compute_dtype(config.train.precision, device, module.setup.architecture.hidden)
         frozen = find_frozen_matrices(module)
         match_saved_dtypes(frozen, from_checkpoint)
         if context.shards_weights:
             from etude.distributed.fsdp import ModelSharder
 
-            gathered = gather_dtype(config.parallel.shard, compute_dtype(config.train.precision, device))
+            gathered = gather_dtype(config.parallel.shard, dtype)
             sharder = ModelSharder(module, config.parallel, meshes, device, frozen, gathered)
             sharder.shard(blocks, from_checkpoint)
         else:
@@ -65,6 +70,7 @@ class ParallelModel:
                 if parameter.is_meta and parameter in from_checkpoint:
                     swap_values(parameter, torch.empty(parameter.shape, dtype=parameter.dtype, device=device))
             materialize(module, device, frozen)
+            pack_weights(_list_packable(module, frozen, dtype), dtype, _ROOM_FOR_PACKED)
         widen_in_passes(module)
         for block in blocks:
             _wrap_block(block, config.train, config.data.seq_len)
@@ -126,6 +132,18 @@ def check_device_support(config: TrainConfig) -> None:
         raise ConfigError(
             "train.activation_checkpointing is not supported on MPS. Lower train.micro_batch_size."
         )
+
+
+def count_packed_bytes(root: nn.Module, dtype: torch.dtype) -> int:
+    """Return the bytes of the packed copies that an unsharded run on a CPU keeps of its frozen weights."""
+    packed = choose_packed(_list_packable(root, find_frozen_matrices(root), dtype), dtype, _ROOM_FOR_PACKED)
+    return sum(weight.numel() for weight in packed) * dtype.itemsize
+
+
+def _list_packable(root: nn.Module, frozen: Collection[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """List the blocks' frozen matrices of which a copy in `dtype` is no larger than they are."""
+    weights = (weight for block in repeated_blocks(root) for weight in block.parameters())
+    return [weight for weight in weights if weight in frozen and weight.itemsize >= dtype.itemsize]
 
 
 def repeated_blocks(root: nn.Module) -> list[nn.Module]:

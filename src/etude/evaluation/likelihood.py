@@ -14,7 +14,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from etude.data.chat.encode import common_prefix_length
 from etude.data.collate import ScoredInputs, Segment, collate_segments
 from etude.data.text.masking import TokenRow
 from etude.data.text.tokenizer import Tokenizer
@@ -25,6 +24,7 @@ from etude.model.layout import WIDEST_WHOLE_MASK, Layout, Movable
 from etude.model.networks import TokenPredictor
 from etude.tasks.base import batch_by_length, join_batches, rows_at_once
 from etude.utils.logging import logger
+from etude.utils.sequences import common_prefix_length
 
 _SORTED_AT_ONCE = 4096  # rows
 _LOGITS_AT_ONCE = 2**24

@@ -1,7 +1,8 @@
-"""Text from a language model, in batches: sampling, continuing prompts and chats, and filling blanks."""
+"""Text from a language model: its options, continuing prompts and chats, and filling blanks."""
 
 import math
 import secrets
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,7 +10,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from etude.config.arguments import describe_value
 from etude.config.settings import validate_stored
@@ -23,7 +23,9 @@ from etude.data.io.rows import Row
 from etude.data.text.encode import SpecialTokenMatcher, trim_text
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, DataError, ModelError
-from etude.inference.decoding import Continuation, Filling, build_decoder, has_blanks
+from etude.inference.batching import extend_rows
+from etude.inference.sampling import TokenSampler
+from etude.inference.sequences import Continuation, Filling, Generated, has_blanks
 from etude.model.layout import Layout
 from etude.model.networks import Network, TokenPredictor
 from etude.tasks.base import NO_TEXT, Answer, Pipeline, TableSample, check_header, warn_of_count
@@ -32,11 +34,8 @@ from etude.utils.files import read_json
 from etude.utils.logging import logger, report_progress, silenced
 from etude.utils.rng import Stream
 
-_BATCH_SIZE = 32
+_BATCH_SIZE = 32  # of texts whose masks are filled
 _TOP_K = 5  # the tokens that are listed for each mask
-
-Generated = Continuation | Filling
-_USUAL_NUCLEUS = 512  # tokens to try first: sorting the whole vocabulary can take as long as the model does
 # The fields of a generation config that change the text and that Etude lacks, each with its value for off.
 _UNSUPPORTED = {
     "num_beams": 1,
@@ -56,15 +55,6 @@ _UNSUPPORTED = {
 }
 
 
-class _DrawSettings(NamedTuple):
-    """The settings that shape the distribution, with Etude's defaults."""
-
-    temperature: float = 0.8
-    top_k: int = 0
-    top_p: float = 1.0
-    repetition_penalty: float = 1.0
-
-
 @dataclass(frozen=True)
 class Sampling:
     """The options of `generate`. One left as None is the model's own, or else Etude's default."""
@@ -81,7 +71,7 @@ class Sampling:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
-        temperature, top_k, top_p, penalty = self._draw
+        temperature, top_k, top_p, penalty = self.sampler
         for name, is_valid, should in (
             ("max_new_tokens", self.max_new_tokens >= 1, "at least 1"),
             ("temperature", 0 <= temperature < math.inf, "0 (greedy) or more"),
@@ -109,7 +99,7 @@ class Sampling:
             saved["temperature"] = 0.0
         own: dict[str, Any] = {
             name: validate_stored(type(usual), saved[name], f"{generation_file}: {name}")
-            for name, usual in _DrawSettings()._asdict().items()
+            for name, usual in TokenSampler()._asdict().items()
             if getattr(self, name) is None and saved.get(name) is not None
         }
         if own.get("top_k", 0) < 0:  # as vLLM turns it off
@@ -120,37 +110,10 @@ class Sampling:
             raise ModelError(f"{generation_file}: {error} Give that option yourself.") from None
 
     @cached_property
-    def _draw(self) -> _DrawSettings:
-        given = {name: getattr(self, name) for name in _DrawSettings._fields}
-        return _DrawSettings(**{name: value for name, value in given.items() if value is not None})
-
-    def choose(self, logits: Tensor, seen: Sequence[Sequence[int]], draws: Sequence[float]) -> list[int]:
-        """Choose a token for each row of `logits`, given its tokens so far and a random number in [0, 1)."""
-        temperature, _, _, penalty = self._draw
-        if penalty != 1:
-            logits = logits.clone()
-            for row, tokens in zip(logits, seen, strict=True):
-                used = torch.tensor(list(set(tokens)), device=row.device)
-                old = row[used]
-                row[used] = torch.where(old > 0, old / penalty, old * penalty)
-        if temperature == 0:
-            return logits.numpy().argmax(axis=1).tolist() if logits.is_cpu else logits.argmax(dim=1).tolist()
-        logits = logits.cpu().double()
-        weights, ids = self._candidates(((logits - logits.amax(dim=1, keepdim=True)) / temperature).exp())
-        cumulative = weights.cumsum(dim=1)
-        places = torch.searchsorted(cumulative, cumulative.new_tensor(draws)[:, None] * cumulative[:, -1:])
-        return (places if ids is None else ids.gather(1, places)).squeeze(1).tolist()
-
-    def _candidates(self, weights: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Return the weights that top-k and then top-p leave, and their ids, or None if they are all."""
-        _, top_k, top_p, _ = self._draw
-        if not top_k and top_p == 1:
-            return weights, None
-        best, ids = weights.topk(min(top_k or _USUAL_NUCLEUS, weights.size(1)))
-        mass = top_p * (best if top_k else weights).sum(dim=1, keepdim=True)
-        if not top_k and (best.sum(dim=1, keepdim=True) < mass).any():
-            best, ids = weights.sort(descending=True)
-        return best * (best.cumsum(dim=1) - best < mass), ids
+    def sampler(self) -> TokenSampler:
+        """What chooses each token, with Etude's default for any option that is still None."""
+        given = {name: getattr(self, name) for name in TokenSampler._fields}
+        return TokenSampler(**{name: value for name, value in given.items() if value is not None})
 
 
 def generate(
@@ -158,11 +121,11 @@ def generate(
 ) -> Iterator[Generated]:
     """Yield each prompt's finished samples, in order. None depends on the prompts beside it."""
     rows = start_sequences(network, tokenizer, prompts, sampling)
-    for first in range(0, len(rows), _BATCH_SIZE):
-        batch = rows[first : first + _BATCH_SIZE]
-        for _ in _extend(network, batch, sampling):
-            pass
-        yield from batch
+    unsent, finished = deque(rows), set[Generated]()
+    for ended in extend_rows(network, rows, sampling.sampler):
+        finished.update(ended)
+        while unsent and unsent[0] in finished:
+            yield unsent.popleft()
 
 
 def stream(
@@ -176,7 +139,7 @@ def stream(
 @torch.inference_mode()
 def _stream_pieces(network: TokenPredictor, row: Generated, sampling: Sampling) -> Iterator[str]:
     sent = ""
-    for _ in _extend(network, [row], sampling):
+    for _ in extend_rows(network, [row], sampling.sampler):
         text = row.stable_text
         if text.startswith(sent) and text != sent:
             yield text[len(sent) :]
@@ -236,23 +199,6 @@ def count_unread_tokens(network: Network, row: Generated) -> int:
     is_relative = architecture.positions == "relative"  # then each layer reaches further back
     reach = architecture.layers * architecture.reach if is_relative else architecture.context
     return max(0, row.prompt_length - reach)
-
-
-@torch.no_grad()
-def _extend(network: TokenPredictor, rows: list[Generated], sampling: Sampling) -> Iterator[None]:
-    """Generate until every row has ended, yielding after each token."""
-    decoder = build_decoder(network)
-    logits = decoder.read(rows)
-    while True:
-        chosen = sampling.choose(logits, [row.tokens for row in rows], [row.random.random() for row in rows])
-        for row, token in zip(rows, chosen, strict=True):
-            row.add(token)
-        yield
-        unfinished = [index for index, row in enumerate(rows) if not row.ended]
-        if not unfinished:
-            return
-        logits = decoder.advance(rows, unfinished)
-        rows = [rows[index] for index in unfinished]
 
 
 class Prompts(NamedTuple):

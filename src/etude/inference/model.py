@@ -146,10 +146,14 @@ class Model:
     def _sentence_modules(self) -> SentenceModules | None:
         return SentenceModules.read(self.companion_file, self.source)
 
+    @cached_property
+    def _generation_file(self) -> Path | None:
+        return self.companion_file(GENERATION_FILE)  # for a hub model, finding it is a request to the hub
+
     def _sampling(self, options: dict[str, Any], method: Callable[..., Any]) -> Sampling:
         sampling = parse_options(Sampling, options, method)
         with self.log_scope():
-            return sampling.for_model(self.companion_file(GENERATION_FILE))
+            return sampling.for_model(self._generation_file)
 
     def _read(
         self, data: Any, called: str, text: Columns, audio: str | None

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from etude.model.cache import AppendingCache, Cache, XLMemory
 from etude.model.config import TransformerConfig
 from etude.model.layers import BranchOutput, Linear, optional_norm, wave_angles
-from etude.model.layout import Layout, as_bias, select
-from etude.model.masks import AttentionLayer, AttentionMask, narrow_queries
+from etude.model.layout import AttentionLayer, Layout, as_bias, select
+from etude.model.masks import AttentionMask, narrow_queries
 from etude.ops.attention import attend
 from etude.ops.linear import for_products
 from etude.ops.rotary import Rotation, rotate
@@ -116,7 +116,7 @@ class RelativeMask(NamedTuple):
 
     layout: Layout
     bias: Tensor  # [rows, 1, queries, keys]
-    cache: Cache | None
+    cache: AppendingCache | None
     encodings: Tensor  # [distances, hidden]: the sinusoids of each distance
     distances: Tensor  # [rows, 1, queries, keys]: indices into the encodings
     query_biases: Tensor  # [2, heads, 1, head_dim]: for scoring content, and for scoring distance
@@ -154,8 +154,8 @@ class RelativePositions(nn.Module):
     def forward(self, layout: Layout, cache: Cache | None, memory: XLMemory | None) -> RelativeMask:
         """Return the mask of one pass. It also hides the keys that are too far back."""
         config, window = self.architecture, self.architecture.context
+        assert cache is None or isinstance(cache, AppendingCache), "no other knows where its keys were"
         if cache is not None:
-            assert isinstance(cache, AppendingCache), "no other cache knows where its keys were"
             bias, keys, window = cache.begin(layout), cache.places, cache.window or window
         elif memory is not None:
             bias, keys = memory.bias(layout), memory.places(layout)

@@ -52,6 +52,7 @@ class Capabilities:
 
     kv_cache: bool = False  # `forward` takes a cache
     tree_layouts: bool = False  # a row may be a tree of continuations, described by `Layout.reach`
+    shared_prefixes: bool = False  # in training, a row may take its first tokens' keys from another
     separate_head: bool = False  # `Network.apply_head` can turn its hidden states into logits
     attention_scores: bool = False  # a `Trace` can record queries and keys whose product is the scores
     own_cache: bool = False  # the `transformers` model that it wraps can generate with its own cache

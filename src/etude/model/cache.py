@@ -1,24 +1,29 @@
-"""What a pass attends to from earlier passes: key-value caches, and Transformer-XL's memory."""
+"""What a pass attends to from earlier passes: caches in padded rows, and Transformer-XL's memory.
+
+The usual cache of generation is in `kv_cache.py`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from etude.model.layout import Layout, Movable, as_bias
+from etude.model.kv_cache import KeyValueCache
+from etude.model.layout import Layout, Movable, as_bias, to_device
 
 
-class Cache(Protocol):
-    """The keys and values of the tokens that earlier passes read."""
+class PaddedCache(Protocol):
+    """The keys and values of the tokens that earlier passes read, in padded rows."""
 
     @property
     def is_empty(self) -> bool:
         """Whether no pass has added to it yet."""
 
-    def for_window(self, window: int) -> "Cache":
+    def for_window(self, window: int) -> "PaddedCache":
         """Return its part for the layers with this sliding window, which keeps only what those can see."""
 
     def begin(self, layout: Layout) -> Tensor | None:
@@ -26,6 +31,9 @@ class Cache(Protocol):
 
     def extend(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Take [rows, kv_heads, width, head_dim] tensors, and return them after all the earlier ones."""
+
+
+Cache = KeyValueCache | PaddedCache
 
 
 class SharedPrefixCache:
@@ -66,80 +74,6 @@ class SharedPrefixCache:
         return torch.cat([earlier_keys, keys], dim=2), torch.cat([earlier_values, values], dim=2)
 
 
-class KeyValueCache:
-    """The usual cache for generation, allocated once.
-
-    Slot p of a row holds the token at position p, so rows of any lengths share one tensor. A row's padding
-    lands just past its end, where later tokens overwrite it before they attend to it.
-
-    Layers with a sliding window have a cache of that capacity, in which positions wrap around. Once it has
-    wrapped, a pass may add only one token to a row.
-    """
-
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self._layers: dict[int, tuple[Tensor, Tensor]] = {}  # [rows, kv_heads, capacity, head_dim]
-        self._windows: dict[int, KeyValueCache] = {}
-        self._slots = torch.empty(0)
-        self._kept: Tensor | None = None  # of a first pass too wide to keep whole: the column for each slot
-        self._span = 0
-
-    @property
-    def is_empty(self) -> bool:
-        """Whether the prompts are yet to be read."""
-        return not self._layers
-
-    def for_window(self, window: int) -> "KeyValueCache":
-        """Return the part for layers with this window, which has a slot for each key that they see."""
-        return self._windows.setdefault(window, KeyValueCache(min(window, self.capacity)))
-
-    def begin(self, layout: Layout) -> Tensor | None:
-        """Note the slots of the new tokens, and return a bias unless plain causal attention will do."""
-        device, capacity, self._kept = layout.positions.device, self.capacity, None
-        if layout.width > capacity:
-            assert self.is_empty
-            slots, last = torch.arange(capacity, device=device), layout.pad(layout.positions).amax(1)[:, None]
-            self._kept = (last - (last - slots) % capacity).clamp_min(0)[:, None, :, None]
-            self._slots, self._span = slots[:, None], capacity
-            return None
-        positions = layout.pad(layout.positions)[:, :1] + torch.arange(layout.width, device=device)
-        positions, end = positions[:, None, :, None], int(positions.max()) + 1
-        assert end <= capacity or layout.width == 1
-        self._slots, self._span = positions % capacity, min(end, capacity)
-        if end == layout.width or layout.rows == layout.width == 1:  # plain causal attention
-            return None
-        return torch.where(torch.arange(self._span, device=device) <= positions, 0.0, -torch.inf)
-
-    def extend(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Write the new keys and values into their slots, and return all slots up to the last in use."""
-        if layer not in self._layers:
-            shape = (*keys.shape[:2], self.capacity, keys.size(3))
-            self._layers[layer] = keys.new_zeros(shape), values.new_zeros(shape)
-        if self._kept is not None:
-            keys, values = keys.take_along_dim(self._kept, 2), values.take_along_dim(self._kept, 2)
-        if self._slots.shape != keys.shape:
-            self._slots = self._slots.expand_as(keys)
-        all_keys, all_values = self._layers[layer]
-        return (
-            all_keys.scatter_(2, self._slots, keys).narrow(2, 0, self._span),
-            all_values.scatter_(2, self._slots, values).narrow(2, 0, self._span),
-        )
-
-    def keep_rows(self, rows: list[int]) -> None:
-        """Keep only these rows, in this order. A row may be named more than once."""
-        self._layers = {layer: (keys[rows], values[rows]) for layer, (keys, values) in self._layers.items()}
-        for part in self._windows.values():
-            part.keep_rows(rows)
-
-    def replace_rows(self, rows: list[int], other: "KeyValueCache") -> None:
-        """Overwrite these rows with the rows of `other`."""
-        for layer, stored in self._layers.items():
-            for own, fresh in zip(stored, other._layers[layer], strict=True):
-                own[rows] = fresh
-        for window, part in self._windows.items():
-            part.replace_rows(rows, other.for_window(window))
-
-
 class AppendingCache:
     """A cache for generation in which a token's slot is not its position: infilling, or a text with no end.
 
@@ -150,7 +84,7 @@ class AppendingCache:
         """With relative positions, `window` replaces the model's own limit on distances."""
         self.window = window
         self.places = torch.empty(1, 0, 2, dtype=torch.int64, device=device)  # [rows, slots, 2]
-        self._real = torch.empty(1, 0, dtype=torch.bool, device=device)  # [rows, slots]
+        self._real = torch.empty(1, 0, dtype=torch.bool)  # [rows, slots], on the host
         self._layers: dict[int, Tensor] = {}  # [rows, slots, 2, kv_heads, head_dim]
 
     def __len__(self) -> int:
@@ -167,7 +101,8 @@ class AppendingCache:
 
     def begin(self, layout: Layout) -> Tensor:
         """Return a bias that shows the new tokens the cached ones, and each other as the layout says."""
-        visible = torch.cat([self._real[:, None].expand(-1, layout.width, -1), layout.visible()], dim=2)
+        real = to_device(self._real.numpy(), self.places.device)
+        visible = torch.cat([real[:, None].expand(-1, layout.width, -1), layout.visible()], dim=2)
         self.places = torch.cat([self.places, layout.places()], dim=1)
         self._real = F.pad(self._real, (0, layout.width), value=True)
         return as_bias(visible)
@@ -178,29 +113,33 @@ class AppendingCache:
         self._layers[layer] = both = torch.cat([self._layers.get(layer, both[:, :0]), both], dim=1)
         return both[:, :, 0].transpose(1, 2), both[:, :, 1].transpose(1, 2)
 
-    def select(
-        self, rows: list[int] | slice = slice(None), slots: list[int] | slice = slice(None)
-    ) -> "AppendingCache":
-        """Return a cache of only these rows and slots."""
-        part = AppendingCache(self.places.device, self.window)
-        part.places, part._real = self.places[rows][:, slots], self._real[rows][:, slots]
-        part._layers = {layer: both[rows][:, slots] for layer, both in self._layers.items()}
+    def keep_rows(self, rows: list[int]) -> "AppendingCache":
+        """Return a cache of only these rows."""
+        return self._select(0, slice(None) if rows == list(range(len(self._real))) else rows)
+
+    def _select(self, dim: int, chosen: list[int] | slice) -> "AppendingCache":
+        part, before = AppendingCache(self.places.device, self.window), dim * (slice(None),)
+        there = (
+            to_device(np.array(chosen, np.int64), part.places.device) if isinstance(chosen, list) else chosen
+        )
+        part.places, part._real = self.places[*before, there], self._real[*before, chosen]
+        part._layers = {layer: both[*before, there] for layer, both in self._layers.items()}
         return part
 
     def last(self, count: int) -> "AppendingCache":
         """Return a cache of only the last `count` slots."""
-        return self.select(slots=slice(max(0, len(self) - count), None))
+        return self._select(1, slice(max(0, len(self) - count), None))
 
     def as_memory(self, slots: list[int]) -> "AppendingCache":
         """Return a cache of only these slots, renumbered as the tokens just before position 0."""
-        part = self.select(slots=slots)
+        part = self._select(1, slots)
         part.places[:, :, 0] = torch.arange(-len(slots), 0, device=self.places.device)
         return part
 
     @staticmethod
     def stack(parts: Sequence["AppendingCache"]) -> "AppendingCache":
         """Join the rows of several caches into one, padding the shorter ones at their starts."""
-        whole, slots = parts[0].select(), max(int(part._real.sum(dim=1).max()) for part in parts)
+        whole, slots = parts[0].last(0), max(int(part._real.sum(dim=1).max()) for part in parts)
 
         def aligned(tensors: list[Tensor]) -> Tensor:
             return torch.cat([F.pad(x, (0, 0) * (x.ndim - 2) + (slots - x.size(1), 0)) for x in tensors])

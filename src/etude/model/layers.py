@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from etude.model.config import TransformerConfig
 from etude.ops.cross_entropy import AddedRows, SoftTargets, TokenLoss, linear_cross_entropy
 from etude.ops.dispatch import eager_on_cpu
-from etude.ops.layers import dropout, gelu_tanh, rms_norm, widen_rows
+from etude.ops.layers import dropout, gelu_tanh, rms_norm, swiglu, widen_rows
 from etude.ops.linear import for_products, linear
 
 _SINUSOID_BASE = 10000.0
@@ -133,7 +133,8 @@ class MLP(nn.Module):
         x = for_products(x)
         if self.gate is None:
             return self.down(self.activation(self.up(x)))
-        return self.down(self.activation(self.gate(x)) * self.up(x))
+        gate, up = self.gate(x), self.up(x)
+        return self.down(swiglu(gate, up) if self.activation is F.silu else self.activation(gate) * up)
 
 
 def wave_angles(positions: Tensor, dim: int) -> Tensor:

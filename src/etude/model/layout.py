@@ -7,7 +7,7 @@ padded view, [rows, heads, width, head_dim], where it has no kernel for flat tok
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
@@ -17,6 +17,24 @@ from torch import Tensor
 # Beyond this width, a pass with no gradient makes its attention mask for one block of queries at a time.
 WIDEST_WHOLE_MASK = 2048
 QUERIES_IN_A_BLOCK = 512
+
+Indices = NDArray[np.int64]
+
+
+class AttentionLayer(Protocol):
+    """What a mask needs to know of the layer that attends."""
+
+    @property
+    def index(self) -> int:
+        """The layer's place in the model, under which a cache keeps its keys."""
+
+    @property
+    def scale(self) -> float:
+        """The factor on the scores."""
+
+    @property
+    def active_dropout(self) -> float:
+        """The probability of dropping an attention weight."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +54,19 @@ def _move(value: Any, device: torch.device) -> Any:
     return value.to(device) if isinstance(value, Tensor | Movable) else value
 
 
+def to_device(values: NDArray[Any], device: torch.device) -> Tensor:
+    """Return an array as a tensor on `device`, without waiting for the work that is queued there."""
+    return _move(torch.from_numpy(values), device)
+
+
+@dataclass(frozen=True)
+class KeyIndices:
+    """For causal rows of which a batch has only the last tokens: where the keys of all their tokens are."""
+
+    rows: Sequence[Indices]  # by position, into the batch's tokens or a cache's slots
+    queries: Sequence[int]  # how many tokens of each row the batch has
+
+
 @dataclass(frozen=True)
 class Layout(Movable):
     """The rows, positions and attention mask of a batch of flat tokens. `Layout.of` builds the usual ones."""
@@ -51,6 +82,7 @@ class Layout(Movable):
     span_positions: Tensor | None = None  # [tokens]: from 1 within a span that fills a blank, else 0
     bounds: Tensor | None = None  # [segments + 1] of int32, into the tokens; None if those are full rows
     window: int | None = None  # a token sees only those fewer than this many positions away
+    key_indices: KeyIndices | None = None  # if rows share prefixes, which only the first of them has
 
     @classmethod
     def of(cls, lengths: Sequence[int], *, causal: bool, opens: NDArray[np.bool_] | None = None) -> "Layout":
@@ -109,9 +141,9 @@ class Layout(Movable):
         return self.unpad(rows if self.segments is None else self.segments * self.rows + rows)
 
     def last_positions(self) -> Tensor:
-        """Return [tokens]: the last position of each token's run. A run of several tokens must start at 0."""
-        if self.width == 1:
-            return self.positions
+        """Return [tokens]: the last position of each token's run. A packed run must start at 0."""
+        if self.segments is None:
+            return self.unpad(self.pad(self.positions).amax(dim=1, keepdim=True).expand(-1, self.width))
         starts = torch.arange(self.positions.shape[0], device=self.positions.device) - self.positions
         return torch.zeros_like(starts).scatter_reduce_(0, starts, self.positions, "amax")[starts]
 

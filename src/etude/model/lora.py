@@ -10,6 +10,7 @@ from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -19,8 +20,10 @@ from etude.model.config import LoRA
 from etude.model.experts import StackedLinear
 from etude.model.heads import TaskNetwork
 from etude.model.layers import Dropout, Linear
+from etude.model.layout import to_device
 from etude.model.lazy_weights import Source, build_on_meta, defer, get_source
 from etude.model.networks import Network
+from etude.ops.linear import add_low_rank
 from etude.ops.storage import full_shape
 from etude.utils.rng import Stream
 
@@ -130,10 +133,11 @@ class LowRank(nn.Module):
 
     def forward(self, output: Tensor, x: Tensor, *groups: Any) -> Tensor:
         """Add the product for `x` to the frozen layer's `output`. Experts take their tokens' `groups` too."""
-        inner = self.down(self.dropout(x), *groups)
-        if type(self.up) is Linear and output.ndim == 2:  # in place, which spares two passes over the output
-            return output.addmm_(inner.to(output.dtype), self.up.weight.to(output.dtype).T, alpha=self.scale)
-        return output + self.up(inner * self.scale, *groups)
+        x = self.dropout(x)
+        is_whole = type(self.down) is type(self.up) is Linear  # neither split over ranks nor a stack
+        if is_whole and output.ndim == 2 and not torch.compiler.is_compiling():
+            return add_low_rank(output, x, self.down.weight, self.up.weight, self.scale)
+        return output + self.up(self.down(x, *groups) * self.scale, *groups)
 
 
 def _add_products(target: Target, rank: int, scale: float, dropout: float, stream: Stream) -> None:
@@ -228,13 +232,13 @@ def add_token_rows(root: nn.Module, weights: Sequence[Tensor], ids: Sequence[int
 
 def _add_to_embeddings(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
     tokens, update = inputs[0], layer.lora.update
-    matches = tokens[..., None] == tokens.new_tensor(layer.lora.ids)  # [..., ids]
+    matches = tokens[..., None] == to_device(np.array(layer.lora.ids), tokens.device)  # [..., ids]
     scale = getattr(layer, "embed_scale", 1.0)  # Gemma's embedding scales the rows that it looks up
     return output + (matches.to(update.dtype) @ update * scale).to(output.dtype)
 
 
 def _add_to_logits(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-    ids = torch.tensor(layer.lora.ids, device=output.device)
+    ids = to_device(np.array(layer.lora.ids), output.device)
     return output.index_add(-1, ids, F.linear(inputs[0], layer.lora.update).to(output.dtype))
 
 

@@ -13,29 +13,15 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from etude.model.cache import Cache
-from etude.model.layout import QUERIES_IN_A_BLOCK, Layout, as_bias
+from etude.model.cache import Cache, PaddedCache
+from etude.model.gathered_attention import GatheredMask, GatheredVarlenMask
+from etude.model.kv_cache import KeyValueCache, SlotPool
+from etude.model.layout import QUERIES_IN_A_BLOCK, AttentionLayer, KeyIndices, Layout, as_bias
 from etude.ops.attention import BLOCK, attend, attend_varlen, has_varlen_kernel
 from etude.ops.dispatch import eager_on_cpu
 
 _WORTHWHILE = 0.7  # a smaller padded view is taken if it leaves at most this share of the scores
 _BLOCKS_IN_A_WINDOW = 4  # more would score fewer keys in vain, but each key would get more partial gradients
-
-
-class AttentionLayer(Protocol):
-    """What a mask needs to know of the layer that attends."""
-
-    @property
-    def index(self) -> int:
-        """The layer's place in the model, under which a cache keeps its keys."""
-
-    @property
-    def scale(self) -> float:
-        """The factor on the scores."""
-
-    @property
-    def active_dropout(self) -> float:
-        """The probability of dropping an attention weight."""
 
 
 class AttentionMask(Protocol):
@@ -51,6 +37,10 @@ class AttentionMask(Protocol):
 
 def choose_mask(layout: Layout, cache: Cache | None, head_dim: int) -> AttentionMask:
     """Describe the layout's mask in the form that the fastest kernel for it takes."""
+    if isinstance(cache, KeyValueCache):
+        return _gathered(layout, cache.begin(layout.window), cache.for_window(layout.window), head_dim)
+    if layout.key_indices is not None:
+        return _gathered(layout, layout.key_indices, None, head_dim)
     if cache is not None:
         cache = cache.for_window(layout.window) if layout.window else cache
         bias = cache.begin(layout)
@@ -71,6 +61,13 @@ def choose_mask(layout: Layout, cache: Cache | None, head_dim: int) -> Attention
     return PaddedMask(layout, layout.bias())
 
 
+def _gathered(layout: Layout, rows: KeyIndices, cache: SlotPool | None, head_dim: int) -> AttentionMask:
+    has_kernel = has_varlen_kernel(
+        layout.positions.device, head_dim, layout.window is not None, continued=True
+    )
+    return (GatheredVarlenMask if has_kernel else GatheredMask).of(layout, rows, cache)
+
+
 def _without_idle_window(layout: Layout) -> Layout:
     return replace(layout, window=None) if layout.window and layout.window >= layout.width else layout
 
@@ -80,7 +77,7 @@ class PaddedMask(NamedTuple):
 
     layout: Layout
     bias: Tensor | None  # [rows, 1, queries, keys]; None if `layout.causal` says it all
-    cache: Cache | None = None  # its keys come before the layout's
+    cache: PaddedCache | None = None  # its keys come before the layout's
     query_layout: Layout | None = None  # if only some of the tokens have queries
 
     def attend(self, layer: AttentionLayer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
@@ -153,7 +150,7 @@ class PrefillMask(NamedTuple):
 
     layout: Layout
     uncached: AttentionMask
-    cache: Cache
+    cache: PaddedCache
 
     def attend(self, layer: AttentionLayer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Store the keys and values, and attend as if there were no cache."""

@@ -8,10 +8,11 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from etude.model.layout import Layout
+from etude.model.layout import Layout, to_device
 from etude.ops.rotary import Rotation
 
 RopeType = Literal["default", "linear", "llama3", "yarn", "longrope"]
@@ -78,7 +79,9 @@ class Rotary:
         if self.rope_type == "default":
             return plain
         if self.switches_at:  # by each row's own length, where `transformers` goes by the batch's longest
-            short, long = plain / plain.new_tensor([self.short_factor, self.long_factor])
+            short, long = plain / to_device(
+                np.array([self.short_factor, self.long_factor], np.float32), plain.device
+            )
             return torch.where(layout.last_positions()[:, None] < self.switches_at, short, long)
         assert self.factor
         return plain.lerp(plain / self.factor, self._slowness(plain, indices).clamp(0, 1))

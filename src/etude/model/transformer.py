@@ -50,6 +50,8 @@ class Transformer(nn.Module):
         self.capabilities = Capabilities(
             kv_cache=True,
             tree_layouts=not config.rotary.switches_at,
+            # A router's losses are over whole rows.
+            shared_prefixes=not (config.rotary.switches_at or config.experts or self.relative),
             separate_head=True,
             attention_scores=self.relative is None,
             tensor_parallel=True,

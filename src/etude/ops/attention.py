@@ -44,6 +44,10 @@ def attend(
     scale = queries.size(3) ** -0.5 if scale is None else scale
     causal = causal and bias is None and queries.size(2) > 1  # one query alone is the last
     groups = queries.size(1) // keys.size(1)
+    if groups > 1 and queries.size(2) == 1 and (bias is None or bias.shape[-3:-1] == (1, 1)):
+        # As the queries of one head, those that share keys read them once.
+        together = queries.reshape(len(queries), keys.size(1), groups, -1)
+        return attend(together, keys, values, bias, False, dropout, scale).reshape(*queries.shape[:3], -1)
     if queries.is_cuda:
         return _attend_on_cuda(queries, keys, values, bias, causal, dropout, scale)
     needed = dropout > 0 or (bias is not None and bias.requires_grad)  # PyTorch's fused kernel has neither
@@ -102,7 +106,7 @@ def _attend_on_cuda(
 ) -> Tensor:
     groups = queries.size(1) // keys.size(1)
     # The kernel for masks and for fp32 takes no groups, and the last resort keeps every score.
-    if groups > 1 and (bias is not None or values.dtype == torch.float32) and queries.size(2) > 1:
+    if groups > 1 and (bias is not None or values.dtype == torch.float32):
         keys, values, groups = keys.repeat_interleave(groups, 1), values.repeat_interleave(groups, 1), 1
     # cuDNN's is the fastest, but is built anew for each shape, which only training on full rows repays.
     few_shapes = bias is None and torch.is_grad_enabled()
@@ -119,8 +123,13 @@ def _attend_on_cuda(
         )
 
 
-def has_varlen_kernel(device: torch.device, head_dim: int, windowed: bool = False) -> bool:
-    """Return whether `attend_varlen` applies: under 16-bit autocast, on NVIDIA cards from Ampere on."""
+def has_varlen_kernel(
+    device: torch.device, head_dim: int, windowed: bool = False, continued: bool = False
+) -> bool:
+    """Return whether `attend_varlen` applies: under 16-bit autocast, on NVIDIA cards from Ampere on.
+
+    Runs are `continued` if they have more keys than queries.
+    """
     return (
         device.type == "cuda"
         and head_dim <= _MAX_HEAD_DIM
@@ -129,7 +138,7 @@ def has_varlen_kernel(device: torch.device, head_dim: int, windowed: bool = Fals
         and torch.backends.cuda.is_flash_attention_available()
         and torch.backends.cuda.flash_sdp_enabled()
         and torch.cuda.get_device_capability(device) >= (8, 0)
-        and _varlen_works(device, windowed)
+        and _varlen_works(device, windowed, continued)
     )
 
 
@@ -143,13 +152,16 @@ def attend_varlen(
     dropout: float,
     scale: float | None = None,
     window: int | None = None,
+    key_runs: tuple[Tensor, int] | None = None,
 ) -> Tensor:
     """Attend within each run of flat tokens, by FlashAttention's variable-length kernel, with no mask.
 
     All are [tokens, heads, head_dim], and keys and values may have fewer heads. `bounds` is [runs + 1] of
     int32: where each run begins and the last ends. No run is longer than `longest`. With a `window`, a query
-    sees only the keys that are fewer than that many tokens away.
+    sees only the keys that are fewer than that many tokens away. `key_runs` are the keys' own `bounds` and
+    `longest`, if a run's queries are only its last tokens.
     """
+    key_bounds, most_keys = key_runs or (bounds, longest)
     head_dim, parts = queries.size(2), [x.to(values.dtype) for x in (queries, keys, values)]
     if spare := -head_dim % _HEAD_MULTIPLE:
         parts = [F.pad(x, (0, spare)) for x in parts]
@@ -158,25 +170,31 @@ def attend_varlen(
         options |= {"window_size_left": window - 1, "window_size_right": 0 if causal else window - 1}
     # The public `varlen_attn` calls this too, but offers no dropout.
     mixed = torch.ops.aten._flash_attention_forward(
-        *parts, bounds, bounds, longest, longest, dropout, causal, False, **options
+        *parts, bounds, key_bounds, longest, most_keys, dropout, causal, False, **options
     )[0]
     return mixed[..., :head_dim] if spare else mixed
 
 
 @cache
-def _varlen_works(device: torch.device, windowed: bool) -> bool:
+def _varlen_works(device: torch.device, windowed: bool, continued: bool) -> bool:
     """Try the kernel, since it is not among PyTorch's public names and a release may change it."""
     kernel = "Variable-length attention" + (" with a window" if windowed else "")
-    return kernel_works(kernel, device, partial(_varlen_trial, 7 if windowed else None))
+    kernel += " after earlier keys" if continued else ""
+    return kernel_works(
+        kernel, device, partial(_varlen_trial, 7 if windowed else None, 3 if continued else 0)
+    )
 
 
-def _varlen_trial(window: int | None, values: Tensor) -> tuple[Tensor, Tensor]:
+def _varlen_trial(window: int | None, skipped: int, values: Tensor) -> tuple[Tensor, Tensor]:
+    """Attend within two runs. The first `skipped` tokens of the first have keys, but no queries."""
     x, bounds = values.view(32, 2, 16), torch.tensor([0, 5, 32], dtype=torch.int32, device=values.device)
     seen = torch.ones(32, 32, dtype=torch.bool, device=values.device).tril().triu(1 - (window or 32))
     seen[5:, :5] = False
     by_head = x.transpose(0, 1)
     plain = F.scaled_dot_product_attention(by_head, by_head, by_head, seen).transpose(0, 1)
-    return attend_varlen(x.half(), x.half(), x.half(), bounds, 27, True, 0.0, window=window), plain
+    x, query_bounds = x.half(), (bounds - skipped).clamp_min(0)
+    mixed = attend_varlen(x[skipped:], x, x, query_bounds, 27, True, 0.0, None, window, (bounds, 27))
+    return mixed, plain[skipped:]
 
 
 class Band(NamedTuple):

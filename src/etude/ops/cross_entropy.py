@@ -1,4 +1,4 @@
-"""The projection onto the vocabulary fused with its loss, or with sampling, a chunk of tokens at a time.
+"""The projection onto the vocabulary fused with its loss, a chunk of tokens at a time.
 
 In `linear_cross_entropy`, one buffer holds a chunk's logits, then their softmax, then their gradient. So the
 [tokens, vocabulary] matrix never exists, and the backward pass only scales what the forward pass found.
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from etude.ops.collectives import all_reduce
 from etude.ops.dispatch import eager_on_cpu, fake_pass, has_triton
@@ -26,8 +26,6 @@ _ALIGNMENT = 64  # tensor cores are several times slower on a vocabulary of odd 
 _MIN_ROWS = 512  # below this, reading the weight for each chunk costs more than the product
 _MIN_ROWS_IF_FROZEN = 256  # in 16 bits, a weight is half as much to read, and has no gradient
 _MAX_FP16_ROWS = 1024  # the weight's gradient sums over them, and no loss scale guards that sum
-_SAMPLING_CHUNK_ELEMENTS = 2**23
-_ID_BLOCK = 128  # sampling finds a block of ids first, which spares two slow scans of the whole vocabulary
 
 
 class SoftTargets(NamedTuple):
@@ -372,43 +370,3 @@ def _argmax(scores: Tensor, split: VocabularySplit | None) -> Tensor:
         return ids
     wins = peaks == all_reduce(split.group, peaks, "MAX")
     return all_reduce(split.group, torch.where(wins, ids + split.ids.start, split.size), "MIN")
-
-
-@torch.no_grad()
-def sample_tokens(
-    hidden: Tensor, head: nn.Linear, draws: Tensor, choices: int, temperature: float, excluded: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """Return a sampled id and the likeliest id, among the first `choices`, for each row of `hidden`.
-
-    `draws` are uniform in [0, 1), so a row's sample depends on nothing but that row. No row samples
-    its `excluded` id.
-    """
-    samples, best = (torch.empty(len(hidden), dtype=torch.long, device=hidden.device) for _ in range(2))
-    rows = max(1, _SAMPLING_CHUNK_ELEMENTS // choices)
-    for chunk in _slices(len(hidden), rows):
-        logits = F.pad(head(hidden[chunk])[:, :choices].float(), (0, -choices % _ID_BLOCK), value=-torch.inf)
-        blocks = logits.view(len(logits), -1, _ID_BLOCK)
-        block = blocks.amax(dim=2).argmax(dim=1)
-        best[chunk] = block * _ID_BLOCK + _one_block(blocks, block).argmax(dim=1)
-        if excluded is not None:
-            logits.scatter_(1, excluded[chunk, None], -torch.inf)
-        if temperature != 1:
-            logits /= temperature
-        blocks = torch.softmax(logits, dim=1, out=logits if logits.is_cpu else None).view_as(blocks)
-        block, rest = _invert_cdf(blocks.sum(dim=2), draws[chunk])
-        samples[chunk] = block * _ID_BLOCK + _invert_cdf(_one_block(blocks, block), rest)[0]
-    return samples.clamp_max_(choices - 1), best.clamp_max_(choices - 1)
-
-
-def _one_block(blocks: Tensor, chosen: Tensor) -> Tensor:
-    return blocks[torch.arange(len(blocks), device=blocks.device), chosen]
-
-
-def _invert_cdf(weights: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the column that each row's draw falls in, and how far into it, from 0 to 1."""
-    ends = weights.cumsum(dim=1)
-    # Just below the total, so that rounding cannot carry a draw past the last column that has any weight.
-    targets = draws[:, None] * (ends[:, -1:] * (1 - 2**-22))
-    found = torch.searchsorted(ends, targets, right=True).clamp_max_(weights.size(1) - 1)
-    into = 1 - (ends.gather(1, found) - targets) / weights.gather(1, found)
-    return found.squeeze(1), into.squeeze(1).clamp_(0, 1)

@@ -1,4 +1,4 @@
-"""Faster CPU versions of the small layers: GELU, RMSNorm and dropout.
+"""Faster CPU versions of the small layers: GELU, SwiGLU, RMSNorm and dropout.
 
 Each falls back on plain PyTorch on an accelerator, and under `torch.compile`.
 """
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from etude.ops.dispatch import eager_on_cpu, fake_pass
 from etude.ops.storage import is_compact
@@ -51,6 +52,26 @@ class _GeluTanh(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         return ctx.saved_tensors[0].mul_(grad)  # a second backward pass would notice the change, and raise
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """Return `silu(gate) * up`. On a CPU it saves only its inputs for the backward pass, and not the SiLU."""
+    return _SwiGLU.apply(gate, up) if eager_on_cpu(gate) and torch.is_grad_enabled() else F.silu(gate) * up
+
+
+class _SwiGLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return F.silu(gate).mul_(up)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        grad_gate = grad * up
+        torch.ops.aten.silu_backward(grad_gate, gate, grad_input=grad_gate)
+        return grad_gate, F.silu(gate).mul_(grad)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from etude.ops.dispatch import eager_on_cpu
 from etude.ops.matmul import add_product, is_packed, matmul, packed_linear, suits_onednn
@@ -49,7 +50,9 @@ def _project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
     def project(part: Tensor, bias: Tensor | None) -> Tensor:
         part = widen(part, x.dtype)
-        return _project_few_rows(x, part, bias) if has_few_rows else matmul(x, part.T, bias)
+        if has_few_rows and x.itemsize > 2 and (len(x) <= _SOME_ROWS or not suits_onednn(x, len(part))):
+            return _project_few_rows(x, part, bias)
+        return matmul(x, part.T, bias)
 
     if len(weight) <= rows:
         return project(weight, bias)
@@ -104,3 +107,28 @@ class _Linear(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             grad_weight = matmul(flat.T, x.reshape(-1, x.size(-1))).contiguous()
         return grad_x, grad_weight, flat.sum(dim=0) if ctx.needs_input_grad[2] else None
+
+
+def add_low_rank(output: Tensor, x: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
+    """Add LoRA's product, `scale * x @ down.T @ up.T`, to the fresh `output` of a layer, in place."""
+    return _LowRank.apply(output, x.to(output.dtype), down, up, scale)
+
+
+class _LowRank(torch.autograd.Function):
+    """One node in place of a dozen, which for matrices so thin cost more than the products do."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, x: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
+        inner = matmul(x, down.to(x.dtype).T).mul_(scale)
+        ctx.save_for_backward(x, inner, down, up)
+        ctx.mark_dirty(output)
+        ctx.scale = scale
+        return output.addmm_(inner, up.to(x.dtype).T)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, inner, down, up = ctx.saved_tensors
+        grad_inner = matmul(grad, up.to(x.dtype)).mul_(ctx.scale)
+        grad_x = matmul(grad_inner, down.to(x.dtype)) if ctx.needs_input_grad[1] else None
+        return grad, grad_x, matmul(grad_inner.T, x), matmul(inner.T, grad).T, None

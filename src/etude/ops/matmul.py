@@ -7,18 +7,21 @@ when there are few rows. A weight that never changes can be packed in that order
 Every choice here follows from the processor and the shapes, never from a timing, so a run repeats exactly.
 """
 
+import math
 from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from etude.ops.dispatch import eager_on_cpu, fake_pass
 
 _LEAST_WORK = 2**22  # multiply-adds: a call costs more in oneDNN than in MKL, and each new shape far more
-_LEAST_SIDE = 32
+_LEAST_SIDE = 32  # MKL takes as long for a thinner matrix, such as one of LoRA's
 _LEAST_PACKED = 2**16  # values
+_SAMPLED_VALUES = 64
 _ROWS_HINT = 256  # for one row, oneDNN would leave the weight as it is
 
 
@@ -47,13 +50,11 @@ def _is_real_on_cpu(x: Tensor) -> bool:
 
 def suits_onednn(left: Tensor, columns: int) -> bool:
     """Return whether `matmul` gives oneDNN the product of `left` with a matrix of so many columns."""
-    return (
-        _is_real_on_cpu(left)
-        and left.dtype == torch.float32
-        and left.numel() * columns >= _LEAST_WORK
-        and min(left.size(-1), columns) >= _LEAST_SIDE
-        and _onednn_beats_mkl()
-    )
+    if left.dtype != torch.float32 or not _is_real_on_cpu(left):
+        return False
+    sides = math.prod(left.shape[:-1]), left.size(-1), columns
+    work = math.prod(max(side, _LEAST_SIDE) for side in sides)
+    return min(sides) > 1 and work >= _LEAST_WORK and _onednn_beats_mkl()
 
 
 def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -90,33 +91,39 @@ class _PackedCopy:
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
-        self._values, self._made_from = torch.empty(0), (0, 0)
+        self._values, self._sample, self._made_from = torch.empty(0), np.empty(0), (0, 0, b"")
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Leave the values out of a pickle or a deep copy, which PyTorch cannot make of them."""
         return _PackedCopy, (self.dtype,)
 
     def of(self, weight: Tensor) -> Tensor:
+        # PyTorch does not count a write through `weight.data`, so some of the values are compared too.
         identity = weight.data_ptr(), 0 if weight.is_inference() else weight._version
-        if identity != self._made_from:
+        if (*identity, self._sample.tobytes()) != self._made_from:
+            words = weight.detach().flatten().view(torch.int16).numpy()
+            self._sample = words[:: len(words) // _SAMPLED_VALUES | 1]  # a view
             self._values = torch.ops.mkldnn._reorder_linear_weight(weight.detach().to(self.dtype), _ROWS_HINT)
-            self._made_from = identity
+            self._made_from = *identity, self._sample.tobytes()
         return self._values
 
 
+def choose_packed(weights: Iterable[Tensor], dtype: torch.dtype, room: float) -> list[Tensor]:
+    """Return the frozen matrices that are worth packing in `dtype`: all, if they fit in `room` bytes."""
+    has_kernel = _has_onednn() if dtype == torch.float32 else dtype == torch.bfloat16 and cpu_has_bf16()
+    large = [each for each in weights if each.ndim == 2 and each.numel() >= _LEAST_PACKED and has_kernel]
+    return large if sum(weight.numel() for weight in large) * dtype.itemsize <= room else []
+
+
 def pack_weights(weights: Iterable[Tensor], dtype: torch.dtype, room: float) -> None:
-    """Have a CPU's products in `dtype` use packed copies of these matrices, if all fit in `room` bytes."""
-    if not (_has_onednn() if dtype == torch.float32 else dtype == torch.bfloat16 and cpu_has_bf16()):
-        return
-    large = [w for w in weights if _is_real_on_cpu(w) and w.ndim == 2 and w.numel() >= _LEAST_PACKED]
-    if sum(weight.numel() for weight in large) * dtype.itemsize <= room:
-        for weight in large:
-            vars(weight)["packed"] = _PackedCopy(dtype)
+    """Have a CPU's products in `dtype` use packed copies of the matrices that `choose_packed` returns."""
+    for weight in choose_packed(filter(_is_real_on_cpu, weights), dtype, room):
+        vars(weight)["packed"] = _PackedCopy(dtype)
 
 
 def is_packed(weight: Tensor, dtype: torch.dtype) -> bool:
     """Return whether `packed_linear` can multiply inputs of this dtype by the weight."""
-    if not eager_on_cpu(weight):
+    if not _is_real_on_cpu(weight):
         return False
     copy = getattr(weight, "packed", None)
     return copy is not None and copy.dtype == dtype

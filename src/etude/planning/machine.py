@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 import psutil
@@ -15,6 +15,7 @@ from etude.distributed.device import DTYPES, compute_dtype, find_device, free_me
 from etude.distributed.layouts import process_count
 from etude.errors import ConfigError
 
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 # A CUDA device that is not here is taken for an H100 SXM.
 _ASSUMED_BYTES = 80 * 10**9
 _ASSUMED_TFLOPS = {2: 989.0, 4: 67.0}  # by the bytes of a value
@@ -50,6 +51,12 @@ class Machine:
     shared: bool  # whether all the ranks divide one device, this machine's CPU
     tflops: float | None  # of each device; None where it is to be measured
     precision: str
+
+    def for_model(self, precision: str, hidden: int) -> "Machine":
+        """Return it with the precision that a model of this hidden size trains in, which on a CPU varies."""
+        if self.device != "cpu":
+            return self
+        return replace(self, precision=_NAMES[compute_dtype(precision, torch.device("cpu"), hidden)])
 
     def memory_per_rank(self, ranks: int) -> int:
         """Return the device memory that each of so many ranks may use."""
@@ -87,7 +94,7 @@ def resolve_machine(options: MachineOptions, config: Config) -> Machine:
         memory=options.memory or (_measure_memory(device) if here else _ASSUMED_BYTES),
         shared=shared,
         tflops=options.tflops or (None if here else _ASSUMED_TFLOPS[dtype.itemsize]),
-        precision=next(key for key, each in DTYPES.items() if each == dtype),
+        precision=_NAMES[dtype],
     )
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from etude.config.settings import Settings
 from etude.distributed.device import DTYPES, is_large_and_quantized
 from etude.distributed.layouts import gather_dtype, list_valid_splits
-from etude.distributed.parallelize import repeated_blocks
+from etude.distributed.parallelize import count_packed_bytes, repeated_blocks
 from etude.planning.dry_run import DryRun
 from etude.planning.machine import Machine
 from etude.planning.phase import Strategy
@@ -151,6 +151,8 @@ class _Rank:
         compiles = self._shards_weights or strategy.activation_checkpointing or phase.config.train.compile
         code = _KERNELS_BYTES + (_COMPILER_BYTES if compiles else 0)
         weights, gradients, optimizer = (0 if offloads else round(part) for part in state)
+        if on_cpu and not self._shards_weights:
+            weights += count_packed_bytes(run.objective, DTYPES[run.machine.precision])
         process, on_host = resident + code if on_cpu else _ACCELERATOR_BYTES, sum(state) if offloads else 0
         exchange = round(self._exchange_bytes())
         return Memory(weights, gradients, optimizer, round(activations), exchange, process, round(on_host))

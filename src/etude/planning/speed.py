@@ -10,6 +10,7 @@ from statistics import median
 import torch
 
 from etude.distributed.device import DTYPES, find_device, free_memory
+from etude.ops.matmul import matmul
 from etude.planning.dry_run import DryRun
 from etude.planning.machine import Machine
 from etude.planning.phase import RemainingPhase, Strategy
@@ -97,7 +98,8 @@ def _measure_tflops(device: str, precision: str, threads: int) -> float:
 
     def seconds(size: int) -> float:
         matrix, started = torch.ones(size, size, dtype=DTYPES[precision], device=device), time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
+        with torch.no_grad():
+            matmul(matrix, matrix)[0, 0].item()
         return time.perf_counter() - started
 
     before = torch.get_num_threads()

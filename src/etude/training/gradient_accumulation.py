@@ -112,9 +112,9 @@ def forward_micro_batch(
     forward: Forward, state: TrainState, micro: MicroBatch, carry: Carry, sums: DeviceSums
 ) -> Output:
     """Run one forward pass under autocast, and add its output to `sums` and `carry`."""
-    device = state.context.device
+    device, dtype = state.context.device, state.dtype if torch.is_grad_enabled() else state.scoring_dtype
     state.context.beat()
-    with torch.autocast(device.type, state.dtype, enabled=state.dtype != torch.float32):
+    with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
         output = forward(micro.batch.to(device), carry.read(micro.rows))
     carry.propose(micro.rows, output.carried)
     sums.add(output, micro.weight)

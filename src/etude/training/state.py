@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from etude.config.schema import BACKEND_FAMILY, EvalConfig, ResolvedConfig, ResolvedTrainConfig
 from etude.data.sampler import Splits
 from etude.distributed.context import DistributedContext
-from etude.distributed.device import compute_dtype
+from etude.distributed.device import compute_dtype, inference_dtype
 from etude.evaluation.result import EvalResult
 from etude.hf.convert import export_config
 from etude.hf.export_model import default_export_dtype, export_tokenizer, write_model
@@ -115,7 +115,11 @@ class TrainState:
         self.objective, self.optimizer, self.config, self.context = objective, optimizer, config, context
         self.carry = Carry(objective.initial_carry(), config.train.batch_size, context)
         self.progress = Progress()
-        self.dtype = compute_dtype(config.train.precision, context.device)
+        self.dtype = compute_dtype(
+            config.train.precision, context.device, objective.setup.architecture.hidden
+        )
+        # Held-out data gets the scores that `etude eval` and `predict` will give it.
+        self.scoring_dtype = inference_dtype(config.train.precision, context.device)
         self.loss_scale = LossScale.starting(config.train.loss_scale if self.dtype == torch.float16 else 1.0)
 
     def to_checkpoint(self, with_weights: bool, **notes: Any) -> CheckpointContents:

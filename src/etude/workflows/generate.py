@@ -11,9 +11,9 @@ import torch
 from etude.data.chat.dataset import Prompt
 from etude.data.chat.messages import Conversation
 from etude.hf.download import GENERATION_FILE
-from etude.inference.decoding import Filling, has_blanks
 from etude.inference.generate import Sampling, count_unread_tokens, find_plain_texts, generate, stream
 from etude.inference.model import Model
+from etude.inference.sequences import Filling, has_blanks
 from etude.utils.logging import logger
 from etude.workflows.multiprocess import SharedModel, open_parallel_model
 

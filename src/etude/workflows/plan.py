@@ -116,6 +116,7 @@ def _plan(recipe: Recipe, machine: Machine, overwrite: bool) -> Plan:
     resident = _IMPORTS_BYTES + max(0, resident_bytes() - before)
 
     config, objective = inputs.config, phases[0].objective
+    machine = machine.for_model(config.train.precision, objective.setup.architecture.hidden)
     if isinstance(network := objective.networks()["model"], HFModel):
         logger.info(network.describe_shortcuts(loaded=False))
     counts, asked = count_parameters(objective), Strategy.from_config(config, machine.processes)

@@ -356,7 +356,9 @@ def _export(folder: RunFolder, objective: Objective[Any, Any], summary: Summary)
 def _describe_run(objective: Objective[Any, Any], folder: RunFolder, context: DistributedContext) -> str:
     """Return the four lines that introduce a run."""
     config, architecture = objective.setup.config, objective.setup.architecture
-    dtype = str(compute_dtype(config.train.precision, context.device)).removeprefix("torch.")
+    dtype = str(compute_dtype(config.train.precision, context.device, architecture.hidden)).removeprefix(
+        "torch."
+    )
     layout = describe_layout(config.parallel, context.world_size)
     each = "rows of up to" if objective.setup.corpus.has_rows else "x"
     unit = "frames" if architecture.audio else "tokens"

@@ -10,7 +10,7 @@ import transformers as hf
 import etude
 from etude.assembly.open_run import RunRequest
 from etude.config.recipes import load_recipe
-from etude.ops.cross_entropy import sample_tokens
+from etude.ops.sampling import sample_tokens
 from etude.tasks.metrics import binary_metrics, score_histogram
 from etude.training.metrics import find_directions
 from etude.training.state import write_export

@@ -7,7 +7,7 @@ Consecutive turns share a sequence for as long as each prompt begins with the se
 """
 
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from etude.data.text.encode import encode_after, token_pattern
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import DataError
 from etude.utils.logging import quote_data
+from etude.utils.sequences import common_prefix_length
 
 _REMEDY = "Remove that from the data, or use a model whose template has a place for it"
 _CONTENTS = {  # what an error calls the content of each role
@@ -248,12 +249,6 @@ def _render_after_prompt(
     if unmatched.strip() and not unmatched.lstrip().startswith("<"):
         raise DataError("the chat template begins this answer otherwise than its generation prompt does")
     return unmatched, "".join(turn[shared:])
-
-
-def common_prefix_length(sequences: Sequence[Any]) -> int:
-    """Return the length of the prefix that all of these texts, or tuples of tokens, share."""
-    first, last = min(sequences), max(sequences)
-    return next((index for index, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))
 
 
 def _closed_reasoning_error() -> DataError:

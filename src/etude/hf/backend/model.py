@@ -66,6 +66,7 @@ class HFModel(Network):
         self.capabilities = Capabilities(
             kv_cache=shortcuts.kv_cache,
             tree_layouts=shortcuts.kv_cache,  # which shows that tokens meet nowhere but in attention
+            shared_prefixes=shortcuts.kv_cache and not shortcuts.routers,
             separate_head=shortcuts.separate_head,
             own_cache=shortcuts.own_cache,
             router_losses=shortcuts.routers,

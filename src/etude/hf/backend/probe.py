@@ -26,7 +26,7 @@ from etude.hf.backend.miniature import ORDINARY_TOKENS, build_miniature
 from etude.hf.backend.passes import Passes, Shortcuts
 from etude.model.attention import AttentionContext
 from etude.model.backbone import ModelInput
-from etude.model.cache import KeyValueCache
+from etude.model.kv_cache import KeyValueCache
 from etude.model.layers import OutputLayer
 from etude.model.layout import Layout
 from etude.ops.dispatch import on_one_thread
@@ -182,15 +182,15 @@ class _Probe:
     def _try_cache(self) -> None:
         if not self._found.separate_head:
             raise ModelError("its head is not apart from its body")
-        run = partial(Passes(self._model, self._found).run, self._call, cache=KeyValueCache(max(_DOCUMENTS)))
+        passes, cache = Passes(self._model, self._found), KeyValueCache(self._tokens.device)
 
         def read(prompts: list[Tensor]) -> Tensor:
-            lengths = [len(prompt) for prompt in prompts]
-            [logits] = run(ModelInput(Layout.of(lengths, causal=True), torch.cat(prompts)))
-            return logits[torch.tensor(lengths).cumsum(0) - 1]
+            reads = cache.passes({at: prompt.tolist() for at, prompt in enumerate(prompts)})
+            run = partial(passes.run, self._call, cache=cache)
+            return torch.cat([run(ModelInput(layout, tokens))[0][last] for layout, tokens, last in reads])
 
         def advance(tokens: Tensor, positions: list[int]) -> Tensor:
-            return run(ModelInput(Layout(len(tokens), 1, torch.tensor(positions), causal=True), tokens))[0]
+            return read([each[: last + 1] for each, last in zip(self._documents, positions, strict=False)])
 
         self._check_generation(read, advance)
         self._found = replace(self._found, kv_cache=True)

@@ -33,7 +33,6 @@ from etude.evaluation.perplexity import to_perplexity
 from etude.hf.import_model import SavedModel
 from etude.hf.pretrained import Pretrained
 from etude.model.config import TransformerConfig
-from etude.model.layout import Layout
 from etude.model.networks import CausalLM, InfillingLM
 from etude.objectives.base import Batch, Output, Tensors
 from etude.objectives.finetune.base import TaskObjective, count_truncated, truncation_metrics
@@ -96,6 +95,8 @@ class Instruct(TaskObjective[ChatRecord, Example, InstructBatch]):
         if self.marks and self.chats:
             raise ConfigError("An infilling model learns from prompts and completions, and cannot chat.")
         self.model = setup.main_network(InfillingLM if self.marks else CausalLM)
+        # A compiled block takes only the masks that it has kernels for.
+        self._shares_prefixes = self.model.capabilities.shared_prefixes and not setup.config.train.compile
         self._matcher = SpecialTokenMatcher(self.tokenizer)
         self._counts = Counter[str]()  # what `examples` has met, over all the splits
 
@@ -182,17 +183,15 @@ class Instruct(TaskObjective[ChatRecord, Example, InstructBatch]):
     def collate(self, examples: Sequence[Example], streams: Sequence[Stream]) -> InstructBatch:
         inputs = self._inputs(examples)
         counts = {"loss": len(inputs.targets)}
-        return InstructBatch(counts, len(inputs.tokens), inputs, count_truncated(examples))
+        tokens = len(inputs.tokens) if self.marks else sum(example.tokens for example in examples)
+        return InstructBatch(counts, tokens, inputs, count_truncated(examples))
 
     def _inputs(self, examples: Sequence[Example]) -> ScoredInputs:
         if self.marks:
             build = self.marks.build_continuation
             return ScoredInputs.of([build(each.ids.tolist(), int(each.scored.sum())) for each in examples])
-        scored = np.flatnonzero(np.concatenate([example.scored[1:] for example in examples]))
-        tokens = np.concatenate([example.ids[:-1] for example in examples], dtype=np.int64)
-        following = np.concatenate([example.ids[1:] for example in examples], dtype=np.int64)
-        layout = Layout.of([example.tokens for example in examples], causal=True)
-        return ScoredInputs(layout, *map(torch.from_numpy, (tokens, scored, following[scored])))
+        ids, scored, _ = zip(*examples, strict=True)
+        return ScoredInputs.causal(ids, scored, self._shares_prefixes)
 
     def forward(self, batch: InstructBatch, carried: Tensors) -> Output:
         inputs = batch.inputs

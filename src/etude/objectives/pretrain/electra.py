@@ -34,7 +34,7 @@ from etude.objectives.base import Batch, Objective, Output, Tensors
 from etude.objectives.illustration import Illustration, labelled_pieces, token_pieces
 from etude.objectives.pretrain.masked import encoder_rows
 from etude.objectives.setup import Setup, Unigram
-from etude.ops.cross_entropy import sample_tokens
+from etude.ops.sampling import sample_tokens
 from etude.tasks.metrics import binary_metrics, score_histogram
 from etude.utils.files import RECORD_FILE, display_path, is_run_folder, read_json
 from etude.utils.logging import logger
