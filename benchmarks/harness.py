@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
+from benchmarks.models import fetch_model
 from benchmarks.process import machine
 from benchmarks.turns import Side
 
@@ -13,8 +14,9 @@ _BATCH_SIZES = (1, 8, 32)  # the harness's default, and two that may suit it bet
 
 
 def compare(model: str, task: str, data: Path, rows: int, rounds: int, folder: Path) -> None:
+    local = fetch_model(model, folder)
     sides = {
-        size: Side("benchmarks.harness_side", size, model, task, data, rows, rounds, folder / str(size))
+        size: Side("benchmarks.harness_side", size, local, task, data, rows, rounds, folder / str(size))
         for size in (0, *_BATCH_SIZES)
     }
     for _ in range(rounds):

@@ -73,7 +73,13 @@ def generate(job: Job) -> None:
         "--threads": os.environ.get("OMP_NUM_THREADS", -1),
         "--gpu-layers": 0,
     }
-    command = [job.llama_server, "--offline", *(str(word) for pair in options.items() for word in pair)]
+    # One key-value cache for all the slots is faster on a CPU than one for each.
+    command = [
+        job.llama_server,
+        "--offline",
+        "--kv-unified",
+        *(str(word) for pair in options.items() for word in pair),
+    ]
     with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=sys.stderr) as server:
         try:
             _wait_until_ready(server, port)
@@ -81,7 +87,7 @@ def generate(job: Job) -> None:
                 with ThreadPoolExecutor(job.batch_size) as pool:
                     job.write(pool.map(partial(_answer, port, job.max_new_tokens), job.column("messages")))
         finally:
-            server.terminate()
+            server.kill()
 
 
 def _wait_until_ready(server: subprocess.Popen[bytes], port: int) -> None:

@@ -1,5 +1,6 @@
 """The speed benchmark's models. Every side reads one local folder, so that none waits for a network."""
 
+import os
 from pathlib import Path
 
 from benchmarks.process import in_own_process
@@ -44,20 +45,23 @@ _CHAT_TEMPLATE = (
 
 
 def fetch_model(name: str, scratch: Path) -> Path:
-    """Return the folder of a model from the hub, or of a random one that is written under `scratch`."""
+    """Return a model's folder. One from the hub is downloaded, and a random one written under `scratch`."""
     if name in _SHAPES:
         in_own_process(_write_random_llama, name, scratch / name)
         return scratch / name
     if name == RANDOM_ADAPTER:
         in_own_process(_write_random_adapter, fetch_model(SMOL_CHAT, scratch), scratch / name)
         return scratch / name
+    if Path(name).is_dir():
+        return Path(name)
     from huggingface_hub import snapshot_download, utils
 
     utils.disable_progress_bars()
-    return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+    return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "model*.safetensors"]))
 
 
 def _write_random_adapter(base: Path, folder: Path) -> None:
+    os.environ["HF_HUB_OFFLINE"] = "1"  # or importing peft may fetch a kernel
     import peft
     import transformers
 

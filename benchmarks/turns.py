@@ -18,7 +18,8 @@ _SETTLE_SECONDS = 0.1  # idle OpenMP threads spin for a moment before they sleep
 _SPIN = "import os\nparent = os.getppid()\nwhile os.getppid() == parent: sum(range(100_000))"
 # How idle threads wait is each side's own choice, and is part of what is measured.
 _NOT_INHERITED = {"GOMP_SPINCOUNT", "KMP_BLOCKTIME", "OMP_WAIT_POLICY"}
-_NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "ORT_DISABLE_TELEMETRY": "1"}
+# Sides read local folders. Some peers would still wait for the hub, to fetch a kernel or to report their use.
+_OFFLINE = {"HF_HUB_OFFLINE": "1", "ORT_DISABLE_TELEMETRY": "1"}
 
 
 def end_turn(count: int) -> bool:
@@ -103,7 +104,7 @@ def _start(arguments: tuple[object, ...], stdout: IO[str] | int, errors: IO[str]
         stdout=stdout,
         stderr=errors,
         text=True,
-        env=environment | _NO_TELEMETRY,
+        env=environment | _OFFLINE,
     )
 
 
