@@ -22,6 +22,7 @@ from etude.model.layers import MLP, Embedding, Linear, OutputLayer, RMSNorm
 from etude.model.networks import Network
 from etude.ops.collectives import all_to_all, copy_to_group, max_over_group, sum_over_group
 from etude.ops.cross_entropy import AddedRows, SoftTargets, TokenLoss, VocabularySplit, linear_cross_entropy
+from etude.ops.grouped import Groups, add_biases, grouped_linear
 from etude.ops.layers import rms_norm, widen_rows
 from etude.ops.linear import linear
 from etude.ops.storage import NF4_BLOCK, full_shape, is_nf4
@@ -178,9 +179,8 @@ class ReplicatedStackedLinear(StackedLinear):
 
     group: Any
 
-    def forward(self, x: Tensor, counts: list[int]) -> Tensor:
-        weights = copy_to_group(self.group, local_shard(self.weight)).unbind()
-        return torch.cat(list(map(F.linear, x.split(counts), weights)))
+    def forward(self, x: Tensor, groups: Groups) -> Tensor:
+        return grouped_linear(x, copy_to_group(self.group, local_shard(self.weight)), None, groups)
 
 
 class RowParallelLinear(Linear):
@@ -198,14 +198,9 @@ class RowParallelStackedLinear(StackedLinear):
 
     group: Any
 
-    def forward(self, x: Tensor, counts: list[int]) -> Tensor:
-        x, weights = _own_columns(self, x)
-        products = map(linear, x.split(counts), weights.unbind(), [None] * len(counts))
-        total = sum_over_group(self.group, torch.cat(list(products)))
-        if self.bias is None:
-            return total
-        biases = local_shard(self.bias).to(total.dtype).unbind()
-        return torch.cat(list(map(torch.add, total.split(counts), biases)))
+    def forward(self, x: Tensor, groups: Groups) -> Tensor:
+        total = sum_over_group(self.group, grouped_linear(*_own_columns(self, x), None, groups))
+        return total if self.bias is None else add_biases(total, local_shard(self.bias), groups)
 
 
 def _own_columns(layer: Any, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -273,15 +268,16 @@ class ExpertParallelMLP(SparseMLP):
     """A mixture of experts that sends each token to its expert's rank, and the result back."""
 
     group: Any
+    needs_sizes_on_host = True
 
-    def run_experts(self, x: Tensor, counts: list[int]) -> Tensor:
-        leaving = torch.tensor(counts).view(dist.get_world_size(self.group), -1)  # [ranks, experts each]
+    def run_experts(self, x: Tensor, groups: Groups) -> Tensor:
+        leaving = torch.tensor(groups.sizes).view(dist.get_world_size(self.group), -1)  # [ranks, experts]
         arriving = torch.empty_like(leaving)
         dist.all_to_all_single(arriving, leaving, group=self.group)
         sent, received = leaving.sum(dim=1).tolist(), arriving.sum(dim=1).tolist()
-        experts = torch.arange(arriving.size(1)).repeat(len(arriving))
-        expert_of_token = experts.repeat_interleave(arriving.flatten())
-        order = expert_of_token.argsort(stable=True).to(x.device)
+        experts = torch.arange(arriving.size(1), device=x.device).repeat(len(arriving))
+        repeats = arriving.flatten().to(x.device, non_blocking=True)
+        order = experts.repeat_interleave(repeats, output_size=sum(received)).argsort(stable=True)
         tokens = all_to_all(self.group, x, sent, received).index_select(0, order)
-        outputs = self.experts(tokens, arriving.sum(dim=0).tolist())
+        outputs = self.experts(tokens, Groups.of(arriving.sum(dim=0).tolist(), x.device))
         return all_to_all(self.group, outputs.index_select(0, order.argsort()), received, sent)

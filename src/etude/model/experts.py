@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from etude.model.config import TransformerConfig
 from etude.model.layers import ACTIVATIONS, OutputLayer
 from etude.model.layout import Layout
-from etude.ops.linear import linear
+from etude.ops.grouped import Groups, grouped_linear, has_grouped_kernel
 from etude.utils.dtensor import local_shard
 
 _MIN_CAPACITY = 4  # tokens that an expert may always take from a sequence
@@ -36,7 +36,7 @@ def _mark_choices(logits: Tensor, chosen: Tensor, layout: Layout) -> Tensor:
 
 
 class StackedLinear(nn.Module):
-    """A linear layer for each expert. It takes the tokens sorted by expert, and `counts` for each."""
+    """A linear layer for each expert. It takes the tokens sorted by expert, in `Groups`."""
 
     is_stack = True
 
@@ -45,11 +45,9 @@ class StackedLinear(nn.Module):
         self.weight = nn.Parameter(torch.empty(experts, outputs, inputs))
         self.bias = nn.Parameter(torch.empty(experts, outputs)) if bias else None
 
-    def forward(self, x: Tensor, counts: list[int]) -> Tensor:
-        """Apply each expert's layer to its consecutive `counts[expert]` rows of `x`."""
-        # Idle experts run too, so that all ranks have the same gradients.
-        biases = [None] * len(counts) if self.bias is None else local_shard(self.bias).unbind()
-        return torch.cat(list(map(linear, x.split(counts), local_shard(self.weight).unbind(), biases)))
+    def forward(self, x: Tensor, groups: Groups) -> Tensor:
+        """Apply each expert's layer to its run of the rows of `x`."""
+        return grouped_linear(x, local_shard(self.weight), local_shard(self.bias), groups)
 
 
 class StackedBranchOutput(StackedLinear):
@@ -68,16 +66,18 @@ class Experts(nn.Module):
         self.down = StackedBranchOutput(count, ffn, hidden, bias)
         self.activation = ACTIVATIONS[config.activation]
 
-    def forward(self, x: Tensor, counts: list[int]) -> Tensor:
-        """Apply each expert to its tokens. They come sorted by expert, and each expert has `counts`."""
-        inner = self.up(x, counts)
+    def forward(self, x: Tensor, groups: Groups) -> Tensor:
+        """Apply each expert to its tokens. They come sorted by expert, in these `groups`."""
+        inner = self.up(x, groups)
         if self.gate is None:
-            return self.down(self.activation(inner), counts)
-        return self.down(self.activation(self.gate(x, counts)) * inner, counts)
+            return self.down(self.activation(inner), groups)
+        return self.down(self.activation(self.gate(x, groups)) * inner, groups)
 
 
 class SparseMLP(nn.Module):
     """A router and its experts."""
+
+    needs_sizes_on_host = False  # whether `run_experts` reads how many tokens each expert has
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
@@ -106,17 +106,26 @@ class SparseMLP(nn.Module):
     def dispatch(self, x: Tensor, chosen: Tensor) -> Tensor:
         """Return each chosen expert's output, [tokens, per_token, hidden]. A dropped choice gives zeros."""
         tokens, per_token = chosen.shape
-        # A dropped choice is marked as the expert after the last.
-        counts = chosen.flatten().bincount(minlength=self.architecture.experts + 1)[:-1].tolist()
-        order = chosen.flatten().argsort(stable=True)[: sum(counts)]
+        count, choices = self.architecture.experts, chosen.flatten()
+        experts, order = choices.sort(stable=True)  # a dropped choice is marked as the expert after the last
+        stays_on_device = not self.needs_sizes_on_host and has_grouped_kernel(x.device)
+        if stays_on_device:  # the host cannot cut off the dropped choices, so the last expert runs on them
+            x, every = x.bfloat16(), torch.arange(count, device=x.device)
+            ends = torch.searchsorted(experts.clamp_max(count - 1), every, right=True, out_int32=True)
+            groups = Groups(ends, len(order))
+        else:  # on a GPU, `bincount` would wait more than once
+            groups = Groups.of(choices.cpu().bincount(minlength=count + 1)[:-1].tolist(), x.device)
+            order = order[: groups.rows]
         # With a copy for each choice no index repeats, so gradients add in the same order on any device.
         copies = x[:, None].expand(-1, per_token, -1).flatten(0, 1)
-        outputs = self.run_experts(copies.index_select(0, order), counts)
+        outputs = self.run_experts(copies.index_select(0, order), groups)
+        if stays_on_device and self.training and self.architecture.expert_capacity:
+            outputs = outputs.masked_fill(experts[:, None] == count, 0)
         return outputs.new_zeros(copies.shape).index_copy(0, order, outputs).view(tokens, per_token, -1)
 
-    def run_experts(self, x: Tensor, counts: list[int]) -> Tensor:
+    def run_experts(self, x: Tensor, groups: Groups) -> Tensor:
         """Apply the experts to the sorted tokens. Expert parallelism overrides this."""
-        return self.experts(x, counts)
+        return self.experts(x, groups)
 
     def _overflowing(self, choices: Tensor, layout: Layout) -> Tensor:
         """Mark the [tokens, experts] past capacity. Earlier tokens go first, so later ones affect none."""

@@ -20,6 +20,7 @@ from etude.planning.fake_tensors import iter_tensors
 _aten = torch.ops.aten
 # For each matrix product, the position of its left factor.
 _PRODUCTS = {_aten.mm: 0, _aten.bmm: 0, _aten.addmm: 1, _aten.addmm_: 1, _aten.baddbmm: 1, _aten.baddbmm_: 1}
+_PRODUCTS[_aten._grouped_mm] = 0
 # The positions of the queries and of `is_causal`, and how many products of the scores' size it makes.
 _ATTENTIONS = {
     _aten._scaled_dot_product_flash_attention_for_cpu: (0, 4, 2),
