@@ -214,6 +214,20 @@ def test_prefetching_changes_nothing(tiny, monkeypatch):
     assert [e for e in events if e != "step"] == [e for e in in_turn if e != "step"]
 
 
+def test_beside_its_gradients_a_step_makes_one_all_reduce(tiny, monkeypatch):
+    steps, all_reduce, run = [], torch.distributed.all_reduce, TrainStep.run
+
+    def counted(*arguments, **options):
+        steps[-1:] = [count + 1 for count in steps[-1:]]
+        return all_reduce(*arguments, **options)
+
+    monkeypatch.setattr(torch.distributed, "all_reduce", counted)
+    monkeypatch.setattr(TrainStep, "run", lambda *arguments: steps.append(0) or run(*arguments))
+    quiet = {"log.every": 0, "eval.every": 0, "checkpoint.every": 0, "train.steps": 20}
+    train(tiny | quiet | {"parallel.processes": 2})
+    assert steps[:4] == [2, 1, 1, 1]  # no step comes before the first to bring its counts
+
+
 def test_weights_cannot_be_set_before_they_exist(tiny, monkeypatch):
     build = Causal.__init__
 

@@ -35,7 +35,7 @@ class Meshes(NamedTuple):
 
 @dataclass(frozen=True)
 class DistributedContext:
-    """One rank's view of a command. Its collectives use host memory, so none of them waits for the device."""
+    """One rank's view of a command. Of its collectives, only `sum_to_host` waits for the device."""
 
     device: torch.device
     rank: int = 0
@@ -86,6 +86,14 @@ class DistributedContext:
             self.beat()
             dist.all_reduce(values, group=self.group)
         return values
+
+    def sum_to_host(self, values: Tensor) -> Tensor:
+        """Sum a tensor over the ranks, and return that on the host. From CUDA, NCCL adds before the wait."""
+        if not values.is_cuda or self.world_size == 1:
+            return self.all_reduce(values.cpu())
+        self.beat()
+        dist.all_reduce(values)
+        return values.cpu()
 
     def any_rank(self, flags: Sequence[bool]) -> list[bool]:
         """Return, for each flag, whether any rank has it set."""

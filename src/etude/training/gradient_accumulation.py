@@ -44,6 +44,16 @@ class LocalBatch(NamedTuple):
     counts: Counter[str]
     tokens: int
 
+    @property
+    def amounts(self) -> list[float]:
+        """The counts and the tokens, in one list."""
+        return [*self.counts.values(), self.tokens]
+
+    def with_amounts(self, amounts: Sequence[float]) -> "LocalBatch":
+        """Return the same micro-batches with other `amounts`, such as their sums over the ranks."""
+        counts = Counter(dict(zip(self.counts, amounts[:-1], strict=True)))
+        return LocalBatch(self.micro_batches, counts, int(amounts[-1]))
+
 
 class MicroBatcher:
     """Collates global batches into micro-batches. Every rank gets equally many, with filler if need be."""
@@ -60,6 +70,19 @@ class MicroBatcher:
         step: int | None = None,
     ) -> LocalBatch:
         """Return this rank's part of the examples at `positions`, for training `step` or for evaluation."""
+        batch = self.collate(examples, positions, micro_batch_size, stream, step)
+        amounts = self._context.all_reduce(torch.tensor(batch.amounts, dtype=torch.float64))
+        return batch.with_amounts(amounts.tolist())
+
+    def collate(
+        self,
+        examples: Feed[Any] | Sequence[Any],
+        positions: Sequence[int],
+        micro_batch_size: int,
+        stream: Stream,
+        step: int | None,
+    ) -> LocalBatch:
+        """Return what `split` does, but with amounts that are yet to be summed over the ranks."""
         objective, context = self._objective, self._context
         own_rows = context.local_rows(self._batch_size)
         most_rows = min(math.ceil(self._batch_size / context.data_parallel_size), len(positions))
@@ -76,11 +99,8 @@ class MicroBatcher:
         weighted = [(micro.weight, term_counts(objective, micro.batch)) for micro in micro_batches]
         names = sorted({name for _, counts in weighted for name in counts})
         local = [sum(weight * counts.get(name, 0) for weight, counts in weighted) for name in names]
-        sums = context.all_reduce(
-            context.zero_on_tensor_replicas(torch.tensor([*local, tokens], dtype=torch.float64))
-        )
-        global_counts = Counter(dict(zip(names, sums[:-1].tolist(), strict=True)))
-        return LocalBatch(micro_batches, global_counts, int(sums[-1]))
+        amounts = context.zero_on_tensor_replicas(torch.tensor([*local, tokens], dtype=torch.float64))
+        return LocalBatch(micro_batches, Counter(names), 0).with_amounts(amounts.tolist())
 
 
 def accumulate_gradients(

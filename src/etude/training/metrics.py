@@ -82,25 +82,30 @@ class DeviceSums:
             _add(sums, {name: value.detach().float() * weight for name, value in values.items()})
 
     def all_reduce(
-        self, context: DistributedContext, counts: Counter[str], norm: Tensor | None = None
-    ) -> tuple[MetricAccumulator, float]:
-        """Return the sums over all ranks, and the root mean square of their `norm`s.
+        self,
+        context: DistributedContext,
+        counts: Counter[str],
+        norm: Tensor | None = None,
+        others: Sequence[float] = (),
+    ) -> tuple[MetricAccumulator, float, list[float]]:
+        """Return the sums over all ranks, the root mean square of their `norm`s, and the sums of `others`.
 
         Everything travels in one tensor, so this is a step's only wait for the device.
         """
         dense = {name: tally for name, tally in self._tallies.items() if not tally.is_sparse}
         parts = [sums[name] for sums in (self._terms, dense) for name in sorted(sums)]
         norm = parts[0].new_zeros(()) if norm is None else norm.to(parts[0].device)
-        local = torch.cat([part.flatten() for part in (*parts, norm)]).cpu().double()
-        flat = torch.cat(
-            [context.zero_on_tensor_replicas(local[:-1]), local[-1:].square() / context.world_size]
-        )
-        pieces = iter(context.all_reduce(flat)[:-1].split([part.numel() for part in parts]))
+        local = torch.cat([part.flatten() for part in (*parts, norm)])
+        local = (local if local.is_cuda and context.world_size > 1 else local.cpu()).double()
+        own = [context.zero_on_tensor_replicas(local[:-1]), local[-1:].square() / context.world_size]
+        own.append(torch.tensor(others, dtype=torch.float64).to(local.device, non_blocking=True))
+        flat, square, totals = context.sum_to_host(torch.cat(own)).split([len(each) for each in own])
+        pieces = iter(flat.split([part.numel() for part in parts]))
         terms = {name: next(pieces).view(self._terms[name].shape) for name in sorted(self._terms)}
         tallies = {name: next(pieces).view(dense[name].shape) for name in sorted(dense)}
         for name in sorted(self._tallies.keys() - dense.keys()):
             tallies[name] = _all_reduce_sparse(self._tallies[name], context)
-        return MetricAccumulator(terms, tallies, counts), float(flat[-1].sqrt())
+        return MetricAccumulator(terms, tallies, counts), float(square.sqrt()), totals.tolist()
 
 
 class Jackknife:

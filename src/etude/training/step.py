@@ -1,7 +1,7 @@
 """One optimizer step: load a global batch, accumulate its gradients, and apply them if they are finite."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -34,6 +34,7 @@ class StepResult(NamedTuple):
     metrics: dict[str, float]
     tokens: int
     micro_batch_size: int
+    flags: list[bool]  # for each that the step was given, whether any rank had it set
 
 
 class TrainStep:
@@ -63,16 +64,27 @@ class TrainStep:
         self._stream = Stream(state.config.seed)
         self._prefetched: dict[tuple[range, int], LocalBatch] = {}  # by positions and micro-batch size
 
-    def run(self, lr_factor: float) -> StepResult:
-        """Learn from the next batch. All ranks skip the update if its loss or gradients are not finite."""
+    def run(self, lr_factor: float, read_flags: Callable[[], Sequence[bool]] = tuple) -> StepResult:
+        """Learn from the next batch. All ranks skip the update if its loss or gradients are not finite.
+
+        Beside the gradients, the ranks exchange one tensor: the sums, the next batch's counts, and any flags.
+        """
         state, progress = self._state, self._progress
         positions = self._length.batch_positions(progress.cursor)
         with self._stopwatch.on_host("data"):
             self.run_epoch_hooks()
-        batch, device_sums, local_norm = self._sizer.retry_on_oom(
+        batch, device_sums, local_norm, ahead = self._sizer.retry_on_oom(
             progress.step + 1, partial(self._compute_gradients, positions), self.discard_partial_step
         )
-        sums, scaled_norm = device_sums.all_reduce(self._context, batch.counts, local_norm)
+        # Always as many numbers, since the order in which ranks add them up depends on that.
+        amounts = ahead.amounts if ahead else [0.0] * len(batch.amounts)
+        sums, scaled_norm, totals = device_sums.all_reduce(
+            self._context, batch.counts, local_norm, [*amounts, *read_flags()]
+        )
+        size, flags = self._sizer.size_at(progress.step + 1), list(map(bool, totals[len(amounts) :]))
+        if ahead:
+            key = self._length.batch_positions(positions.stop), size
+            self._prefetched = {key: ahead.with_amounts(totals[: len(amounts)])}
         scale = state.loss_scale.value
         metrics = self._compute_metrics(sums, self._objective)
         metrics |= {"grad_norm": scaled_norm / scale, "loss_scale": scale}
@@ -90,7 +102,7 @@ class TrainStep:
         progress.tokens += batch.tokens
         progress.skipped_steps += 0 if is_finite else 1
         progress.skipped_in_a_row = 0 if is_finite else progress.skipped_in_a_row + 1
-        return StepResult(metrics, batch.tokens, self._sizer.size_at(progress.step))
+        return StepResult(metrics, batch.tokens, size, flags)
 
     def run_epoch_hooks(self) -> None:
         """Call the objective's `before_phase` and `before_epoch`, if the next step still needs them."""
@@ -143,23 +155,26 @@ class TrainStep:
             "compile": config.train.compile,
         }
 
-    def _compute_gradients(self, positions: range, size: int) -> tuple[LocalBatch, DeviceSums, Tensor]:
-        """Accumulate gradients in micro-batches of `size`. Return the batch, its sums and the local norm."""
+    def _compute_gradients(
+        self, positions: range, size: int
+    ) -> tuple[LocalBatch, DeviceSums, Tensor, LocalBatch | None]:
+        """Accumulate gradients. Return the batch, its sums, the local norm, and perhaps the next batch."""
         step = self._progress.step + 1
         with self._stopwatch.on_host("data"):
             batch = self._prefetched.pop((positions, size), None)
             batch = batch or self._batcher.split(self._feed, positions, size, self._stream, step)
         sums = accumulate_gradients(self._model, self._state, batch, self._state.carry, self._stopwatch)
-        norm = self._optimizer.gradient_norm()
-        if is_asynchronous(self._context.device) and step < self._length.steps:
+        norm, ahead, context = self._optimizer.gradient_norm(), None, self._context
+        if (is_asynchronous(context.device) or context.world_size > 1) and step < self._length.steps:
             with self._stopwatch.on_device("data"):  # which counts only what the device has to wait for
-                self._prefetch(self._length.batch_positions(positions.stop), size)
-        return batch, sums, norm
+                ahead = self._prefetch(self._length.batch_positions(positions.stop), size)
+        return batch, sums, norm, ahead
 
-    def _prefetch(self, positions: range, size: int) -> None:
+    def _prefetch(self, positions: range, size: int) -> LocalBatch | None:
         """Collate the next step's batch while the device works, unless its epoch has yet to begin."""
-        if positions.start // self._feed.epoch_size < self._progress.epochs_begun:
-            batch = self._batcher.split(self._feed, positions, size, self._stream, self._progress.step + 2)
-            first = batch.micro_batches[0]  # the only one with no earlier pass to hide its copy behind
-            batch.micro_batches[0] = first._replace(batch=first.batch.to(self._context.device))
-            self._prefetched = {(positions, size): batch}
+        if positions.start // self._feed.epoch_size >= self._progress.epochs_begun:
+            return None
+        batch = self._batcher.collate(self._feed, positions, size, self._stream, self._progress.step + 2)
+        first = batch.micro_batches[0]  # the only one with no earlier pass to hide its copy behind
+        batch.micro_batches[0] = first._replace(batch=first.batch.to(self._context.device))
+        return batch

@@ -108,6 +108,7 @@ class Trainer:
         feed = skip_examples(splits.train, progress.skips)
         before_update = self.checkpoints.wait_until_read
         self.train_step = TrainStep(model, state, feed, length, sizer, stopwatch, before_update)
+        self._exchanged_flags: list[bool] = []
         self.evaluator = Evaluator(model, state, splits, sizer, self.train_step.discard_partial_step)
         self.callbacks = CallbackRunner(self._user_callbacks, state, length.steps, folder.path)
 
@@ -169,7 +170,8 @@ class Trainer:
         cursor, lr_factor = progress.cursor, self.schedule.factor(progress.step + 1)
 
         with self.stopwatch.on_host("step"):
-            result = self.train_step.run(lr_factor)
+            result = self.train_step.run(lr_factor, self._read_flags)
+        self._exchanged_flags = result.flags if self.context.world_size > 1 else []
         self.recorder.log_step(result)
         if spike := self.spikes.after_step(result.metrics["loss"], cursor):
             return spike
@@ -206,6 +208,7 @@ class Trainer:
         progress, cost = self.progress, partial(validation_cost, self.objective)
         with self.stopwatch.on_host("validation"):
             scores = self.evaluator.validate()
+        self._exchanged_flags = []  # a signal may have come since
         self.recorder.log_evaluation(progress.step, "valid", scores)
         if not math.isfinite(scores.metrics["loss"]):
             return False
@@ -245,17 +248,20 @@ class Trainer:
     def _sync_stop_flags(self) -> tuple[Pause | None, bool]:
         """Return the most urgent reason to pause, if any, and whether the checkpoint timer has run out.
 
-        Signals and clocks differ between ranks, so a flag set on any rank counts for all.
+        Signals and clocks differ between ranks, so a flag set on any rank counts for all. The last step has
+        usually exchanged them already.
         """
-        train = self.config.train
-        flags = {
-            Pause.INTERRUPT: self.signals.received is Pause.INTERRUPT,
-            Pause.SIGNAL: self.signals.received is Pause.SIGNAL,
-            Pause.TIME_LIMIT: self.signals.minutes >= (train.max_minutes or math.inf),
-            Pause.STOP_AT: self.progress.step >= (train.stop_at or math.inf),
-        }
-        *is_set, overdue = self.context.any_rank([*flags.values(), self.checkpoints.is_overdue])
-        return next((pause for pause, flag in zip(flags, is_set, strict=True) if flag), None), overdue
+        flags, self._exchanged_flags = self._exchanged_flags or self.context.any_rank(self._read_flags()), []
+        *is_set, overdue = flags
+        is_set.append(self.progress.step >= (self.config.train.stop_at or math.inf))
+        pauses = Pause.INTERRUPT, Pause.SIGNAL, Pause.TIME_LIMIT, Pause.STOP_AT
+        return next((pause for pause, flag in zip(pauses, is_set, strict=True) if flag), None), overdue
+
+    def _read_flags(self) -> list[bool]:
+        """Return whether this rank has been interrupted or signalled, is out of time, and is due to save."""
+        received, most = self.signals.received, self.config.train.max_minutes or math.inf
+        signalled = [received is Pause.INTERRUPT, received is Pause.SIGNAL]
+        return [*signalled, self.signals.minutes >= most, self.checkpoints.is_overdue]
 
     def _is_due(self, every: int | Literal["epoch"], cursor_before: int) -> bool:
         """Return whether this interval has elapsed with the step just taken. On the final step it has."""
