@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import etude
 from etude.hf.families.registry import FAMILIES
 from etude.model.experts import SparseMLP
 from etude.model.layout import Layout
@@ -110,3 +111,18 @@ def test_the_trial_passes_a_right_kernel_and_no_other(products, monkeypatch):
     monkeypatch.setattr(F, "grouped_mm", lambda *factors, offs: product(*factors, offs=offs // 8 * 8))
     with pytest.warns(UserWarning, match="does not work here"):
         assert not kernel_works("It", torch.device("cpu"), grouped._grouped_trial)
+
+
+def test_the_planner_counts_the_products_for_a_gpu(tiny, monkeypatch):
+    products, product = [], F.grouped_mm
+    monkeypatch.setattr(
+        F, "grouped_mm", lambda *factors, offs: products.append(1) or product(*factors, offs=offs)
+    )
+    settings = tiny | {"model.experts": 4, "train.device": "cuda"}
+    card = {"memory": "80GB", "tflops": 1}
+    loop = etude.plan("gpt", quiet=True, machine=card, **settings | {"train.precision": "fp16"})
+    assert not products
+    tuned = etude.plan("gpt", quiet=True, machine=card, **settings)
+    assert products and tuned.dry_run_failure is None
+    assert tuned.memory.activations == pytest.approx(loop.memory.activations, rel=0.2)
+    assert tuned.time.seconds == pytest.approx(loop.time.seconds, rel=0.02)

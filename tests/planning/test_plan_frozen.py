@@ -1,6 +1,7 @@
 """What `plan` counts for frozen weights in 16 bits and in NF4, and when it suggests NF4."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -102,3 +103,25 @@ def test_qlora_of_eight_billion_parameters_is_suggested_and_fits_ten_gigabytes(e
     assert planned.memory.weights == pytest.approx(by_hand, rel=1e-3)
     # Each block's input in fp32, and the logits in bf16.
     assert planned.memory.activations > 32 * 2048 * 4096 * 4 + 2048 * 128256 * 2
+
+
+def test_a_gpu_holds_an_fp32_base_in_16_bits(stories):
+    base = bases.saved(bases.small(hf.LlamaForCausalLM, tie_word_embeddings=True, intermediate_size=4096))
+    matrices = sum(each.numel() for each in base.parameters() if each.ndim == 2)
+    settings, card = bases.tuning(stories, train__device="cuda", data__seq_len=4) | LORA, {"memory": "80GB"}
+    narrow, wide = (plan(settings | {"train.precision": each}, **card).memory for each in ("bf16", "fp32"))
+    assert wide.weights - narrow.weights == 2 * matrices
+    assert (wide.on_host, narrow.on_host) == (0, 4 * matrices)
+    save_as_bf16 = {name: each.bfloat16() for name, each in bases.weights_in("start").items()}
+    bases.edit_weights("start", save_as_bf16)
+    bases.edit_json("start/config.json", dtype="bfloat16")
+    assert plan(settings | {"train.precision": "bf16"}, **card).memory == replace(narrow, on_host=0)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="its file system has sparse files")
+def test_the_default_micro_batch_charges_frozen_weights_what_they_take(eight_billion):
+    """A token takes 13 MB. Half of what is left holds 16,384 of them only if the base takes 16 GB."""
+    settings = eight_billion | {"train.device": "cuda", "train.batch_size": 64, "data.seq_len": 2048}
+    sizes = [plan(settings | keys, memory="500GB").micro_batch_size for keys in ({}, LORA)]
+    assert sizes == [4, 8]

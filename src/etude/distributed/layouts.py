@@ -91,6 +91,15 @@ def gather_dtype(shard: bool, compute_dtype: torch.dtype) -> torch.dtype | None:
     return compute_dtype if shard and compute_dtype != torch.float32 else None
 
 
+def rounds_frozen_weights(device_type: str, compute_dtype: torch.dtype, splits_weights: bool) -> bool:
+    """Return whether frozen matrices are rounded to the dtype of the passes once, and not in each of them.
+
+    What they were saved as then stays in host memory, which on a CPU would save nothing. Shards stay as they
+    are, since checkpoints are written from them.
+    """
+    return device_type == "cuda" and compute_dtype != torch.float32 and not splits_weights
+
+
 def fp32_layers(block: nn.Module) -> list[nn.Module]:
     """Return the small layers of a block that must not be rounded: routers, and norms and their like."""
     layers: list[nn.Module] = []

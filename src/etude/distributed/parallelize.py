@@ -19,14 +19,14 @@ from torch.utils.checkpoint import checkpoint
 from etude.config.schema import ResolvedConfig, TrainConfig
 from etude.distributed.context import DistributedContext
 from etude.distributed.device import DTYPES, compute_dtype, find_device
-from etude.distributed.layouts import gather_dtype
+from etude.distributed.layouts import gather_dtype, rounds_frozen_weights
 from etude.distributed.model_parallel import reconcile_gradients
 from etude.errors import ConfigError
 from etude.hf.backend.widened_weights import widen_in_passes
 from etude.model.attention import AttentionContext
 from etude.model.experts import SparseMLP
-from etude.model.frozen import find_frozen_matrices, match_saved_dtypes
-from etude.model.lazy_weights import materialize, swap_values
+from etude.model.frozen import find_frozen_matrices, match_saved_dtypes, round_frozen
+from etude.model.lazy_weights import keep_unrounded, materialize, swap_values
 from etude.model.masks import VarlenMask
 from etude.model.networks import Network
 from etude.model.transformer import Block
@@ -66,11 +66,16 @@ class ParallelModel:
             sharder = ModelSharder(module, config.parallel, meshes, device, frozen, gathered)
             sharder.shard(blocks, from_checkpoint)
         else:
+            originals = {}
+            if rounds_frozen_weights(device.type, dtype, config.parallel.splits_weights):
+                originals = round_frozen(module, dtype, device, from_checkpoint, saves=context.is_rank_zero)
             for parameter in module.parameters():
                 if parameter.is_meta and parameter in from_checkpoint:
                     swap_values(parameter, torch.empty(parameter.shape, dtype=parameter.dtype, device=device))
             materialize(module, device, frozen)
             pack_weights(_list_packable(module, frozen, dtype), dtype, _ROOM_FOR_PACKED)
+            for weight, values in originals.items():
+                keep_unrounded(weight, values)
         widen_in_passes(module)
         for block in blocks:
             _wrap_block(block, config.train, config.data.seq_len)

@@ -1,4 +1,4 @@
-"""Which of a network's frozen weights stay small: in the 16 bits of their file, or quantized to NF4.
+"""Which of a network's frozen weights stay small: in the 16 bits of their file or of the passes, or in NF4.
 
 Only matrices do. Norms, biases and routers are few values, and stay in fp32. A layer keeps its class and
 names, since its operations take a weight in any format (`ops/storage.py`).
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from etude.model.experts import SparseMLP, StackedLinear
 from etude.model.layers import Embedding, Linear
-from etude.model.lazy_weights import Source, defer, get_source, has_source, store_as
+from etude.model.lazy_weights import Source, defer, get_source, has_source, read_stored, store_as, swap_values
 from etude.model.lora import base_parameters, is_transposed
 from etude.model.networks import Network
 from etude.ops.storage import NF4_BLOCK, empty_nf4, full_shape, is_nf4, round_to_nf4
@@ -45,19 +45,51 @@ def match_saved_dtypes(frozen: Iterable[Tensor], saved: Mapping[Tensor, torch.dt
 
 
 def narrow(network: Network, dtype: torch.dtype) -> None:
-    """Have the matrices that passes in a 16-bit `dtype` would cast load in it, if the network is only run.
+    """Have the matrices that passes in a 16-bit `dtype` would cast load in it, if the network is only run."""
+    for weight in _list_cast_matrices(network) if dtype != torch.float32 else ():
+        store_as(weight, torch.empty(weight.shape, dtype=dtype, device="meta"))
 
-    They are those of the blocks, with any adapter's, and the projection onto the vocabulary.
+
+def find_roundable(root: nn.Module) -> list[Tensor]:
+    """Return the frozen matrices that every 16-bit pass would cast, unless they are in its dtype."""
+    frozen = find_frozen_matrices(root)
+    networks = (module for module in root.modules() if isinstance(module, Network))
+    return list(
+        dict.fromkeys(each for net in networks for each in _list_cast_matrices(net) if each in frozen)
+    )
+
+
+def find_unsaved(root: nn.Module) -> set[Tensor]:
+    """Return the parameters of an objective's `frozen` networks, which no checkpoint or export holds."""
+    return {each for name in getattr(root, "frozen", ()) for each in root.get_submodule(name).parameters()}
+
+
+def round_frozen(
+    root: nn.Module,
+    dtype: torch.dtype,
+    device: torch.device,
+    from_checkpoint: Mapping[Tensor, torch.dtype],
+    saves: bool,
+) -> dict[Tensor, Tensor]:
+    """Put the roundable matrices on the device in `dtype`, and return on the host what they came from.
+
+    Only a rank that `saves` needs that. One that will come `from_checkpoint` gets memory but no values.
     """
-    if dtype == torch.float32:
-        return
-    routers = {module.router for module in network.modules() if isinstance(module, SparseMLP)}
-    in_blocks = (layer for block in network.blocks for layer in block.modules() if layer not in routers)
-    for layer in (*in_blocks, *find_vocabulary_layers(network)):
-        for name, weight in layer.named_parameters(recurse=False):
-            is_plain = type(weight) is nn.Parameter and weight.dtype in _FLOATS and weight.ndim > 1
-            if is_plain and "bias" not in name and _is_quantizable(layer, weight):
-                store_as(weight, torch.empty(weight.shape, dtype=dtype, device="meta"))
+    unsaved, originals = find_unsaved(root), {}
+    for weight in find_roundable(root):
+        rounded, is_read = (
+            torch.empty(weight.shape, dtype=dtype, device=device),
+            weight not in from_checkpoint,
+        )
+        if is_read:
+            rounded.copy_(values := read_stored(weight, "cpu", keeps_16_bits=True))
+        else:
+            values = torch.empty(weight.shape, dtype=from_checkpoint[weight])
+        if saves and values.dtype != dtype and weight not in unsaved:
+            originals[weight] = values.to("cpu", copy=is_read)  # or it would hold its file open
+        del values  # a parameter cannot be swapped while it has a view
+        swap_values(weight, rounded)
+    return originals
 
 
 def find_vocabulary_layers(network: Network) -> list[nn.Linear]:
@@ -120,6 +152,17 @@ def _list_matrices(network: Network) -> Iterator[tuple[nn.Module, Tensor]]:
             is_plain = type(weight) is nn.Parameter and (weight.is_floating_point() or is_nf4(weight))
             if weight in base and is_plain and weight.ndim > 1 and "bias" not in name:
                 yield layer, weight
+
+
+def _list_cast_matrices(network: Network) -> Iterator[Tensor]:
+    """Yield what autocast rounds: the blocks' matrices, with any adapter's, and that onto the vocabulary."""
+    routers = {module.router for module in network.modules() if isinstance(module, SparseMLP)}
+    in_blocks = (layer for block in network.blocks for layer in block.modules() if layer not in routers)
+    for layer in (*in_blocks, *find_vocabulary_layers(network)):
+        for name, weight in layer.named_parameters(recurse=False):
+            is_plain = type(weight) is nn.Parameter and weight.dtype in _FLOATS and weight.ndim > 1
+            if is_plain and "bias" not in name and _is_quantizable(layer, weight):
+                yield weight
 
 
 def _is_quantizable(layer: nn.Module, weight: Tensor) -> bool:

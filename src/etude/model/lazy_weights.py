@@ -55,8 +55,35 @@ def get_source(tensor: Tensor) -> Source:
 
     They are floats in the full shape, though they may be in 16 bits. NF4's are as it has rounded them.
     """
+    if get_unrounded(tensor) is not None:
+        return lambda: as_saved(tensor).to(tensor.device)
     source = _get_stored_source(tensor)
     return partial(_read_nf4, source) if is_nf4(tensor) else source
+
+
+def keep_unrounded(weight: Any, values: Tensor) -> None:
+    """Keep on the host the `values` that a frozen weight was rounded from, for checkpoints and exports."""
+    weight.unrounded = values
+
+
+def get_unrounded(weight: Tensor) -> Tensor | None:
+    """Return what `keep_unrounded` was last given for this weight, if anything."""
+    return getattr(weight, "unrounded", None)
+
+
+def as_saved(weight: Tensor) -> Tensor:
+    """Return a weight as checkpoints and exports take it: itself, or on the host what it was rounded from.
+
+    A value that a hook has changed since is the weight's own.
+    """
+    kept = get_unrounded(weight)
+    if kept is None:
+        return weight.detach()
+    moved = kept.to(weight.device)
+    same = moved.to(weight.dtype) == weight
+    if not same.all():
+        keep_unrounded(weight, kept := torch.where(same, moved.float(), weight.float()).cpu())
+    return kept
 
 
 def _read_nf4(source: Source) -> Tensor:
@@ -79,10 +106,10 @@ def _get_stored_source(tensor: Any) -> Source:
 
 def edit_values(parameter: Tensor, change: Callable[[Tensor], object]) -> None:
     """Have `change` rewrite the values in place: at once, or when they are made if they are deferred."""
-    source = get_source(parameter)
     if not parameter.is_meta:
-        change(source())
+        change(parameter.detach())
         return
+    source = get_source(parameter)
 
     def changed() -> Tensor:
         values = source().to(torch.float32, copy=True)
@@ -92,7 +119,7 @@ def edit_values(parameter: Tensor, change: Callable[[Tensor], object]) -> None:
     defer(parameter, changed)
 
 
-def swap_values(parameter: nn.Parameter, values: Tensor) -> None:
+def swap_values(parameter: Tensor, values: Tensor) -> None:
     """Make `values` the parameter. It stays the same object, so whatever is tied to it follows.
 
     In 16 bits or in NF4 it is frozen.

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from etude.config.settings import Settings
 from etude.distributed.device import DTYPES, is_large_and_quantized
-from etude.distributed.layouts import gather_dtype, list_valid_splits
+from etude.distributed.layouts import gather_dtype, list_valid_splits, rounds_frozen_weights
 from etude.distributed.parallelize import count_packed_bytes, repeated_blocks
+from etude.model.frozen import find_unsaved
 from etude.planning.dry_run import DryRun
 from etude.planning.machine import Machine
 from etude.planning.phase import Strategy
@@ -35,11 +36,11 @@ class Memory:
     activations: int  # and the update's scratch, the carried state and fragmentation
     exchange: int  # what FSDP gathers, or DDP's buckets
     process: int  # code, libraries and the open data
-    on_host: int = 0  # offloaded, and so no part of the total
+    on_host: int = 0  # offloaded or kept unrounded, and so no part of the total
 
     @property
     def total(self) -> int:
-        """The bytes on the rank's device, without those that are offloaded to the host."""
+        """The bytes on the rank's device, without those that are on the host."""
         return sum(astuple(self)) - self.on_host
 
 
@@ -66,7 +67,7 @@ class MemoryEstimator:
         return max(phases, key=lambda memory: memory.total)
 
     def fits(self, strategy: Strategy, size: int | None = None) -> bool:
-        """Return whether that peak fits on the device, and what is offloaded fits on the host."""
+        """Return whether that peak fits on the device, and what is kept on the host fits there."""
         memory, ranks = self.estimate(strategy, size), strategy.processes
         fits_host = not memory.on_host or memory.on_host <= self.machine.host_memory_per_rank(ranks)
         return fits_host and memory.total <= self.machine.memory_per_rank(ranks)
@@ -128,7 +129,15 @@ class _Rank:
         with_fsdp = strategy.data_parallel_size, strategy.processes, strategy.processes
         divisors = with_fsdp if strategy.shard else self._divisors
         shares = {parameter: 1 / divisors[weight.divided_by] for parameter, weight in run.weights.items()}
-        self._weights = sum(parameter.nbytes * share for parameter, share in shares.items())
+        dtype = DTYPES[run.machine.precision]
+        self._rounds = rounds_frozen_weights(run.machine.device, dtype, self._shards_weights)
+        rounded = {
+            p for p, info in run.weights.items() if self._rounds and info.is_roundable and p.dtype != dtype
+        }
+        sizes = {p: p.numel() * dtype.itemsize if p in rounded else p.nbytes for p in shares}
+        self._weights = sum(sizes[parameter] * share for parameter, share in shares.items())
+        # Only rank 0 keeps what they were rounded from, and a machine's ranks share its memory.
+        self._unrounded = sum(p.nbytes for p in rounded - find_unsaved(run.objective)) / strategy.processes
         self._gradients = sum(parameter.nbytes * shares[parameter] for parameter in self._trained)
         self._optimizer = sum(state * shares[p] for p, state in run.update_cost.state.items())
 
@@ -153,7 +162,8 @@ class _Rank:
         weights, gradients, optimizer = (0 if offloads else round(part) for part in state)
         if on_cpu and not self._shards_weights:
             weights += count_packed_bytes(run.objective, DTYPES[run.machine.precision])
-        process, on_host = resident + code if on_cpu else _ACCELERATOR_BYTES, sum(state) if offloads else 0
+        process = resident + code if on_cpu else _ACCELERATOR_BYTES
+        on_host = sum(state) if offloads else self._unrounded
         exchange = round(self._exchange_bytes())
         return Memory(weights, gradients, optimizer, round(activations), exchange, process, round(on_host))
 
@@ -162,6 +172,7 @@ class _Rank:
         if not self._size:
             return 0.0
         strategy, timeline = self._strategy, self._run.pass_cost(self._size, self._strategy).timeline
+        timeline = timeline.without_roundings() if self._rounds else timeline
         if not (self._accumulates or strategy.data_parallel_size > 1 or strategy.shard):
             # The gradients come only as the activations go.
             return timeline.peak(strategy.tensor, strategy.expert) - self._gradients

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from etude.distributed.layouts import fp32_layers
 from etude.distributed.model_parallel import Split, find_split_experts, find_split_layers
 from etude.distributed.parallelize import repeated_blocks
+from etude.model.frozen import find_roundable
 from etude.planning.fake_tensors import iter_tensors
 
 _aten = torch.ops.aten
@@ -43,6 +44,7 @@ class WeightInfo:
     divided_by: DividedBy = DividedBy.NONE
     split: Split | None = None
     in_block: bool = False  # it is among a block's matrices, which FSDP gathers in the precision of a pass
+    is_roundable: bool = False  # it is frozen, and a GPU may hold it in the precision of a pass
 
 
 def describe_weights(root: nn.Module) -> dict[Tensor, WeightInfo]:
@@ -59,6 +61,8 @@ def describe_weights(root: nn.Module) -> dict[Tensor, WeightInfo]:
         unrounded = {parameter for layer in fp32_layers(block) for parameter in layer.parameters()}
         for parameter in set(block.parameters()) - unrounded:
             weights[parameter].in_block = True
+    for parameter in find_roundable(root):
+        weights[parameter].is_roundable = True
     return weights
 
 
@@ -69,6 +73,11 @@ class Timeline(NamedTuple):
     divided_by: NDArray[np.int64]
     is_gradient: NDArray[np.bool_]
     is_copy: NDArray[np.bool_]  # autocast's, of a block's matrix
+    is_rounding: NDArray[np.bool_]  # a copy of a roundable matrix
+
+    def without_roundings(self) -> "Timeline":
+        """Return what remains if the frozen matrices are in the precision of the pass already."""
+        return self._replace(changes=np.where(self.is_rounding, 0, self.changes))
 
     def peak(self, tensor: int = 1, expert: int = 1, gradients: bool = True, copies: bool = True) -> float:
         """Return the most bytes that one rank holds at these sizes of tensor and expert parallelism."""
@@ -153,12 +162,14 @@ class MemoryTracker:
 
     def timeline(self) -> Timeline:
         """Return the allocations and releases so far."""
+        plain = WeightInfo()
         rows = [
-            (count * each.size, each.divided_by, each.is_gradient, bool(each.weight and each.weight.in_block))
+            (count * each.size, each.divided_by, each.is_gradient, weight.in_block, weight.is_roundable)
             for each, count in list(self._events)
+            for weight in [each.weight or plain]
         ]
-        changes, divided_by, is_gradient, is_copy = np.array(rows, np.int64).reshape(-1, 4).T
-        return Timeline(changes, divided_by, is_gradient > 0, is_copy > 0)
+        changes, divided_by, *flags = np.array(rows, np.int64).reshape(-1, 5).T
+        return Timeline(changes, divided_by, *(flag > 0 for flag in flags))
 
     def _propagate(self, op: Any, args: Sequence[Any], result: Tensor) -> tuple[DividedBy, WeightInfo | None]:
         """Return how a result is divided, which follows from the arguments, and any weight that it copies."""

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from etude.distributed.context import DistributedContext
 from etude.hf.tensor_files import LazyTensor, write_tensors
+from etude.model.lazy_weights import as_saved
 from etude.runs.checkpoint import Checkpoint, part_of, sync_and_checksum, write_manifest
 from etude.runs.frozen_weights import NEW_PART, FrozenWeights
+from etude.runs.host_copy import HostCopies
 from etude.runs.run_folder import RunFolder
 from etude.utils.dtensor import is_dtensor
 from etude.utils.files import atomic_folder
@@ -21,21 +23,22 @@ _SALVAGE_SECONDS = 1
 
 
 class CheckpointContents(NamedTuple):
-    """What goes into a checkpoint: JSON values, tensors in host memory, and small text files."""
+    """What goes into a checkpoint: JSON values, tensors on any device, and small text files."""
 
     values: Mapping[str, Any]
     tensors: Mapping[str, Mapping[str, Tensor]]  # by the stem of their file, such as `weights`
-    frozen: Mapping[str, Tensor]  # the rest of the weights, which stay on their device
+    frozen: Mapping[str, Tensor]  # the rest of the weights
     files: Mapping[str, str]
-    live: bool  # whether the tensors are the ones being trained, and not copies
+    live: bool  # whether any that is being trained is in host memory, and so is written without a copy
 
 
 class AsyncCheckpointWriter:
     """Writes one checkpoint at a time. All ranks write sharded weights, and rank 0 alone whole ones.
 
-    CPU tensors are written without a copy, which would nearly double the memory. The next optimizer update
-    waits until they have been read, but not for checksums or fsync. Frozen weights are written only if no
-    file has them yet. Any pass could change those, so then all of training waits until they have been read.
+    A GPU's tensors are copied to the host during the next passes. CPU tensors are written without a copy,
+    which would nearly double the memory. The next optimizer update waits until either have been read, but not
+    for checksums or fsync. Frozen weights are written only if no file has them yet. Any pass could change
+    those, so then all of training waits until they have been read.
     """
 
     def __init__(self, folder: RunFolder, context: DistributedContext, keep: int) -> None:
@@ -56,18 +59,24 @@ class AsyncCheckpointWriter:
 
     def start(self, step: int, contents: CheckpointContents, protected: Collection[int | None]) -> None:
         """Begin to write; call `finish` first. Once it is written, prune old unprotected checkpoints."""
-        frozen, tensors = contents.frozen, dict(contents.tensors)
+        frozen, copies = contents.frozen, HostCopies()
         new, changed = self._frozen.find_unsaved(frozen)
-        copies = {name: frozen[name].detach().to("cpu", copy=True) for name in changed}
-        tensors["weights"] = {**tensors["weights"], **copies}
-        if new:  # whole tensors come to the host one at a time, as they are written
-            device = "cpu" if self._sharded else None
-            tensors[NEW_PART] = {name: frozen[name].detach().to(device=device) for name in new}
-        if contents.live or new:
-            self._read.clear()
+        tensors = {
+            part: {name: copies.reserve(tensor) for name, tensor in named.items()}
+            for part, named in contents.tensors.items()
+        }
+        tensors["weights"] |= {name: as_saved(frozen[name]).to("cpu", copy=True) for name in changed}
+        if new and self._sharded:
+            tensors[NEW_PART] = {name: copies.reserve(frozen[name]) for name in new}
+        elif new:  # whole tensors come to the host one at a time, as they are written
+            tensors[NEW_PART] = {name: as_saved(frozen[name]) for name in new}
+        copies.follow_queued_work()
+        self._read.clear()
         # In a list that the thread empties, to free the tensors early.
-        handed = [contents._replace(tensors=tensors)]
-        self._thread = self._folder.start_writer(partial(self._write_checkpoint, handed, step, protected))
+        handed = [contents._replace(tensors=tensors, live=contents.live or bool(new))]
+        self._thread = self._folder.start_writer(
+            partial(self._write_checkpoint, handed, copies, step, protected)
+        )
         if new:
             self.wait_until_read()
 
@@ -95,10 +104,17 @@ class AsyncCheckpointWriter:
             raise self._error
 
     def _write_checkpoint(
-        self, handed: list[CheckpointContents], step: int, protected: Collection[int | None]
+        self,
+        handed: list[CheckpointContents],
+        copies: HostCopies,
+        step: int,
+        protected: Collection[int | None],
     ) -> None:
         writers, checkpoints, frozen = self._writers, self._folder.checkpoints, self._frozen
         try:
+            copies.fill()
+            if not handed[0].live:
+                self._read.set()
             with ExitStack() as stack:
                 path = checkpoints.at(step).path
                 scratch = stack.enter_context(atomic_folder(path)) if writers.is_rank_zero else ""

@@ -7,6 +7,7 @@ the save before. A tensor that differs is saved with the trained weights, until 
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from etude.distributed.context import DistributedContext
+from etude.model.lazy_weights import get_unrounded
 from etude.runs.checkpoint import FROZEN_FILE, Checkpoint, Checkpoints, part_of
 from etude.utils.dtensor import local_shard
 from etude.utils.files import replace, sync, to_json, value_digest
@@ -45,7 +47,7 @@ class FrozenWeights:
         files = checkpoint.frozen_files()
         for part, names in checkpoint.frozen_parts().items():
             saved = checkpoint.tensors(part)
-            exact = [name for name in names if name in live and live[name].dtype == saved[name].dtype]
+            exact = [name for name in names if name in live and _saved_dtype(live[name]) == saved[name].dtype]
             checksums = {name: checksum for name, checksum in files.items() if part_of(name) == part}
             self._parts[part] = _Part(exact, checksums, self._stamp(checksums))
 
@@ -99,6 +101,11 @@ class FrozenWeights:
         return None
 
 
+def _saved_dtype(weight: Tensor) -> torch.dtype:
+    unrounded = get_unrounded(weight)
+    return weight.dtype if unrounded is None else unrounded.dtype
+
+
 def fingerprints(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     """Return a value for this rank's shard of each tensor, which changes with any of its bits.
 
@@ -109,12 +116,18 @@ def fingerprints(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     if not shards:
         return {}
     drawn = torch.randint(-(2**63), 2**63 - 1, (_CHUNK,), generator=torch.Generator().manual_seed(0))
-    factors = {device: drawn.to(device) for device in {shard.device for shard in shards.values()}}
     found = {}
-    for name, shard in shards.items():
-        own = factors[shard.device]
-        sums = [chunk.long().mul_(own[: len(chunk)]).sum() for chunk in _words(shard).split(_CHUNK)]
-        found[name] = shard.dtype, shard.shape, torch.stack(sums).tolist()
+    for device in {shard.device for shard in shards.values()}:
+        factors = (
+            drawn.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else drawn.to(device)
+        )
+        chunks = {
+            name: _words(shard).split(_CHUNK) for name, shard in shards.items() if shard.device == device
+        }
+        sums = [each.long().mul_(factors[: len(each)]).sum() for each in chain(*chunks.values())]
+        values = iter(torch.stack(sums).tolist())  # with one wait for the device
+        for name, own in chunks.items():
+            found[name] = shards[name].dtype, shards[name].shape, list(islice(values, len(own)))
     return found
 
 

@@ -15,9 +15,10 @@ from torch import Tensor
 from etude.config.schema import ResolvedConfig
 from etude.distributed.context import DistributedContext
 from etude.distributed.device import compute_dtype, free_memory, total_memory
-from etude.distributed.layouts import describe_layout
+from etude.distributed.layouts import describe_layout, rounds_frozen_weights
 from etude.distributed.watchdog import RecoverableError
 from etude.errors import InputError, OutOfMemoryError
+from etude.model.frozen import find_roundable
 from etude.objectives.base import Objective
 from etude.ops.storage import full_shape
 from etude.optim.optimizer import parameters_by_role
@@ -27,7 +28,7 @@ from etude.utils.logging import logger
 FORMAT = 1  # of the file of sizes that a run has found
 _DEFAULT_TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 8192}
 _MAX_CUDA_TOKENS = 32768
-_BYTES_PER_PARAMETER = 20  # the weight, its 16-bit copy, its gradient and the optimizer's state
+_BYTES_IF_TRAINED = 20  # for a value: the weight, its 16-bit copy, its gradient and the optimizer's state
 _BYTES_PER_FEATURE = 5  # saved for a 16-bit backward pass, for each input and output of a matrix
 _HEADROOM = 2  # for what a pass needs beside the activations that it saves
 _AUTO_FACTOR = 4  # how far `auto` may exceed the default on an accelerator; on a CPU, larger is no faster
@@ -64,7 +65,8 @@ class MicroBatchSizer:
             size = asked
         else:
             dtype = compute_dtype(config.train.precision, device)
-            size = max(1, int(_default_tokens(objective, device, dtype, memory) / tokens_per_example))
+            tokens = _default_tokens(objective, device, dtype, memory, config.parallel.splits_weights)
+            size = max(1, int(tokens / tokens_per_example))
             size *= _AUTO_FACTOR if asked == "auto" and device.type != "cpu" else 1
         self._max_size = min(size, math.ceil(config.train.batch_size / context.data_parallel_size))
         conditions = {  # a recorded size holds only under the same ones
@@ -145,7 +147,11 @@ class MicroBatchSizer:
 
 
 def _default_tokens(
-    objective: Objective[Any, Any], device: torch.device, dtype: torch.dtype, memory: int
+    objective: Objective[Any, Any],
+    device: torch.device,
+    dtype: torch.dtype,
+    memory: int,
+    splits_weights: bool,
 ) -> int:
     """Return the tokens of a default micro-batch.
 
@@ -161,11 +167,23 @@ def _default_tokens(
     if device.type == "cuda" and dtype != torch.float32 and architecture.positions != "relative":
         # Half of what the parameters leave. Free memory has no say, so a resumed run chooses the same.
         shapes = list(map(full_shape, objective.parameters()))
-        room = (memory - _BYTES_PER_PARAMETER * sum(shape.numel() for shape in shapes)) / 2
+        room = (memory - _parameter_bytes(objective, dtype, splits_weights)) / 2
         features = sum(shape.numel() // size for shape in shapes if len(shape) > 1 for size in shape[-2:])
         while 2 * tokens <= min(_MAX_CUDA_TOKENS, room / (_BYTES_PER_FEATURE * max(1, features))):
             tokens *= 2  # a GPU finishes small passes sooner than the host can issue them
     return tokens
+
+
+def _parameter_bytes(objective: Objective[Any, Any], dtype: torch.dtype, splits_weights: bool) -> int:
+    """Return what the parameters take in 16-bit training on CUDA, if one device holds them all."""
+    rounded = set(find_roundable(objective) if rounds_frozen_weights("cuda", dtype, splits_weights) else ())
+
+    def cost(weight: Tensor) -> int:
+        if weight.requires_grad or weight in rounded:
+            return weight.numel() * (_BYTES_IF_TRAINED if weight.requires_grad else dtype.itemsize)
+        return weight.numel() * weight.element_size()
+
+    return sum(map(cost, objective.parameters()))
 
 
 @contextmanager

@@ -22,7 +22,7 @@ from etude.hf.export_model import default_export_dtype, export_tokenizer, write_
 from etude.hf.inheritance import with_inherited
 from etude.hf.peft.export_adapter import LORA_FOLDER, write_lora
 from etude.hf.tensor_files import LazyTensor
-from etude.model.lazy_weights import set_values
+from etude.model.lazy_weights import get_unrounded, set_values
 from etude.objectives.base import MODEL_FILE, Calibrated, Objective, Tensors
 from etude.ops.storage import full_shape
 from etude.optim.optimizer import LossScale, Optimizer
@@ -129,7 +129,7 @@ class TrainState:
         live = {"weights": weights, "optimizer": self.optimizer.state()} if with_weights else {}
         buffers = set(objective.buffers())  # which any pass may change
         tensors = {
-            part: {name: tensor.detach().to("cpu", copy=tensor in buffers) for name, tensor in named.items()}
+            part: {name: each.detach().clone() if each in buffers else each for name, each in named.items()}
             for part, named in live.items()
         }
         return CheckpointContents(
@@ -152,7 +152,11 @@ class TrainState:
 
     def load_weights(self, checkpoint: Checkpoint) -> None:
         """Take on a checkpoint's parameters and buffers only."""
-        checkpoint.load_into("weights", saved_tensors(self.objective))
+        live = saved_tensors(self.objective)
+        unrounded = {name: kept for name in live if (kept := get_unrounded(live[name])) is not None}
+        checkpoint.load_into("weights", live | unrounded)
+        for name, values in unrounded.items():
+            live[name].detach().copy_(values)
 
     @torch.no_grad()
     def weights_are_finite(self) -> bool:
