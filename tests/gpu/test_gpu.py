@@ -219,7 +219,8 @@ def test_compiled_follows_eager(tiny, recipe, precision):
 def test_generation_equals_the_cpus(trained, tensor):
     need(tensor)
     expected = etude.load(trained(), device="cpu", quiet=True).generate("The cat", temperature=0)
-    assert etude.generate(trained(), "The cat", temperature=0, tensor=tensor, quiet=True) == expected
+    options = {"tensor": tensor, "precision": "fp32", "quiet": True}
+    assert etude.generate(trained(), "The cat", temperature=0, **options) == expected
 
 
 @pytest.mark.parametrize("asked", [64, "auto"])

@@ -41,9 +41,10 @@ def output_of(command):
 def on_both(output_of, monkeypatch):
     """What a command prints with the GPU, and then without. `{device}` in an argument names each."""
 
-    def on_both(*arguments):
+    def on_both(*arguments, precision="fp32"):
         with using_the_gpu():
-            on_gpu = output_of(*(str(word).replace("{device}", "cuda") for word in arguments))
+            words = (str(word).replace("{device}", "cuda") for word in arguments)
+            on_gpu = output_of(*words, "--precision", precision)
         with monkeypatch.context() as patched:
             patched.setattr(torch.cuda, "is_available", lambda: False)
             return on_gpu, output_of(*(str(word).replace("{device}", "cpu") for word in arguments))
@@ -204,6 +205,26 @@ def test_generate(base, on_both, recipe, sampling):
 def test_embed(base, on_both, recipe):
     on_both("embed", base(recipe), write("texts.txt", "\n".join(stories(5))), "--output", "{device}.npy")
     np.testing.assert_allclose(np.load("cuda.npy"), np.load("cpu.npy"), atol=1e-3)
+
+
+@pytest.mark.parametrize("precision", ["auto", "fp16"])
+def test_the_commands_in_16_bits(base, tune, on_both, precision):
+    texts, rows = write("texts.txt", "\n".join(stories(5))), task_rows.file_of("classify", 12, seed=1)
+    on_both("embed", base("bert"), texts, "--output", "{device}.npy", precision=precision)
+    assert 1e-5 < np.abs(np.load("cuda.npy") - np.load("cpu.npy")).max() < 0.1
+    for recipe, task in (
+        ("gpt", "perplexity"),
+        ("xl", "perplexity"),
+        ("glm", "perplexity"),
+        ("bert", "masked"),
+    ):
+        on_gpu, on_cpu = on_both("eval", base(recipe), task, texts, "--json", precision=precision)
+        assert json.loads(on_gpu)["loss"] == pytest.approx(json.loads(on_cpu)["loss"], rel=0.01)
+    printed = on_both("predict", tune("classify", train__steps=20).folder, rows, precision=precision)
+    for on_gpu, on_cpu in zip(*(map(json.loads, each.splitlines()) for each in printed), strict=True):
+        assert on_gpu["probabilities"] == pytest.approx(on_cpu["probabilities"], abs=0.05)
+    for recipe in ("gpt", "glm", "xl"):
+        assert all(on_both("generate", base(recipe), "--max-new-tokens", 8, precision=precision))
 
 
 def test_export(on_gpu, output_of):
