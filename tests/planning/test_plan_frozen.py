@@ -121,7 +121,7 @@ def test_a_gpu_holds_an_fp32_base_in_16_bits(stories):
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="its file system has sparse files")
 def test_the_default_micro_batch_charges_frozen_weights_what_they_take(eight_billion):
-    """A token takes 13 MB. Half of what is left holds 16,384 of them only if the base takes 16 GB."""
+    """A token takes 14 MB. Half of what is left holds 16,384 of them only if the base takes 16 GB."""
     settings = eight_billion | {"train.device": "cuda", "train.batch_size": 64, "data.seq_len": 2048}
     sizes = [plan(settings | keys, memory="500GB").micro_batch_size for keys in ({}, LORA)]
     assert sizes == [4, 8]

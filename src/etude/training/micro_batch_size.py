@@ -166,8 +166,9 @@ def _default_tokens(
     # In fp32, or with relative positions, attention may also save all of its scores.
     if device.type == "cuda" and dtype != torch.float32 and architecture.positions != "relative":
         # Half of what the parameters leave. Free memory has no say, so a resumed run chooses the same.
-        shapes = list(map(full_shape, objective.parameters()))
         room = (memory - _parameter_bytes(objective, dtype, splits_weights)) / 2
+        # An adapter saves the inputs that its frozen layer does not, so the two count once.
+        shapes = [full_shape(each) for name, each in objective.named_parameters() if ".lora." not in name]
         features = sum(shape.numel() // size for shape in shapes if len(shape) > 1 for size in shape[-2:])
         while 2 * tokens <= min(_MAX_CUDA_TOKENS, room / (_BYTES_PER_FEATURE * max(1, features))):
             tokens *= 2  # a GPU finishes small passes sooner than the host can issue them
