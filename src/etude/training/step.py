@@ -147,6 +147,7 @@ class TrainStep:
             "etude": __version__,
             "torch": str(torch.__version__),
             "device": context.device.type,
+            "precision": str(self._state.dtype).removeprefix("torch."),
             "threads": torch.get_num_threads(),
             "processes": context.world_size,
             "layout": describe_layout(config.parallel, context.world_size, stored=True) or "whole",
