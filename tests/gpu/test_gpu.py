@@ -73,6 +73,7 @@ def test_the_tuned_kernels_pass_their_trials():
         pytest.skip("variable-length attention needs a card from Ampere on")
     with torch.autocast("cuda", torch.bfloat16):
         assert has_varlen_kernel(device, 64)
+        assert all(has_varlen_kernel(device, 64, windowed, continued=True) for windowed in (False, True))
 
 
 @pytest.mark.parametrize("dtype", ROUNDING)
@@ -92,6 +93,24 @@ def test_flat_attention_with_a_window(causal):
     inputs = leaves(*[(500, 4, 64)] * 3, dtype=torch.float16)
     plain = torch.einsum("hqk,khd->qhd", plain_weights(*inputs[:2], bounds, causal, 9), inputs[2].double())
     tuned = attend_varlen(*inputs, bounds, 320, causal, 0.0, window=9)
+    assert_same_function(tuned, plain, inputs, ROUNDING[torch.float16])
+
+
+@pytest.mark.parametrize("window", [None, 9])
+@pytest.mark.parametrize("counts", [[1, 1, 1, 1], [1, 40, 7, 1]])
+def test_flat_attention_after_earlier_keys(counts, window):
+    """As in generation, and after a shared prefix: only the last `counts` tokens of each run have queries."""
+    ends = [1, 300, 307, 500]
+    bounds, own = (
+        torch.tensor([0, *each], dtype=torch.int32, device="cuda") for each in (ends, np.cumsum(counts))
+    )
+    last = torch.cat([torch.arange(end - count, end) for end, count in zip(ends, counts, strict=True)]).cuda()
+    queries, keys, values = inputs = leaves((500, 4, 64), *[(500, 2, 64)] * 2, dtype=torch.float16)
+    weights = plain_weights(queries, keys, bounds, True, window)
+    plain = torch.einsum("hqk,khd->qhd", weights, values.double().repeat_interleave(2, dim=1))[last]
+    tuned = attend_varlen(
+        queries[last], keys, values, own, max(counts), True, 0.0, None, window, (bounds, 299)
+    )
     assert_same_function(tuned, plain, inputs, ROUNDING[torch.float16])
 
 

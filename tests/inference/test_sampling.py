@@ -149,3 +149,19 @@ def test_the_embed_command(base, command):
     assert np.linalg.norm(np.load("out.npy"), axis=1) == pytest.approx(1)
     assert "0 (the embeddings) to 2" in command("embed", base(), path, "--output=x.npy", "--layer=3").stderr
     assert "Write to .npz" in command("embed", base(), path, "--output=x.npy", "--pooling=none").stderr
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0}, {}, {"top_p": 0.5}, {"top_k": 3}])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_logits_that_are_not_finite_are_refused(options, value):
+    logits = torch.randn(2, 300)
+    logits[1, 7] = value
+    with pytest.raises(etude.ModelError, match="not finite"):
+        Sampling(**options).sampler.choose(logits, [[0], [0]], [0.5, 0.5])
+
+
+@pytest.mark.parametrize("options", [{"temperature": 1e-300}, {"top_k": 1}, {"top_p": 1e-300}])
+def test_extreme_settings_and_draws_choose_the_likeliest_token(options):
+    logits = torch.randn(3, 1000, generator=torch.Generator().manual_seed(0))
+    chosen = Sampling(**options).sampler.choose(logits, 3 * [[0]], [0.0, 0.5, 1 - 2**-53])
+    assert chosen == logits.argmax(dim=1).tolist()

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from etude.inference.decoding import build_decoder
+from etude.inference.precision import without_overflow_checks
 from etude.inference.sampling import TokenSampler
 from etude.inference.sequences import Generated
 from etude.model.networks import TokenPredictor
@@ -31,7 +32,9 @@ def extend_rows(
                     break
                 running.append(waiting.popleft())
         seen, draws = [row.tokens for row in running], [row.random.random() for row in running]
-        for row, token in zip(running, sampler.choose(decoder.step(running, kept), seen, draws), strict=True):
+        with without_overflow_checks():
+            logits = decoder.step(running, kept)
+        for row, token in zip(running, sampler.choose(logits, seen, draws), strict=True):
             row.add(token)
         has_ended = [row.ended for row in running]
         yield [row for row, ended in zip(running, has_ended, strict=True) if ended]

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from etude.config.arguments import describe_value
@@ -26,7 +27,7 @@ from etude.errors import ConfigError, DataError, ModelError
 from etude.inference.batching import extend_rows
 from etude.inference.sampling import TokenSampler
 from etude.inference.sequences import Continuation, Filling, Generated, has_blanks
-from etude.model.layout import Layout
+from etude.model.layout import Layout, to_device
 from etude.model.networks import Network, TokenPredictor
 from etude.tasks.base import NO_TEXT, Answer, Pipeline, TableSample, check_header, warn_of_count
 from etude.tasks.cloze import BLANK
@@ -266,10 +267,11 @@ def fill_masks(
             )
     for first in range(0, len(rows), _BATCH_SIZE):
         batch = rows[first : first + _BATCH_SIZE]
-        tokens = torch.tensor([token for row in batch for token in row], device=network.device)
+        flat = np.array([token for row in batch for token in row], np.int64)
+        tokens, masked = (to_device(each, network.device) for each in (flat, np.flatnonzero(flat == mask_id)))
         layout = Layout.of([len(row) for row in batch], causal=False).to(network.device)
         with torch.inference_mode():
-            logits = network.logits(tokens, layout, (tokens == mask_id).nonzero().squeeze(1))
+            logits = network.logits(tokens, layout, masked)
         best = logits.softmax(dim=1)[:, : tokenizer.vocab_size].topk(_TOP_K)
         answers = zip(best.indices.tolist(), best.values.tolist(), strict=True)
         for text in texts[first : first + _BATCH_SIZE]:

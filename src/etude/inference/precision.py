@@ -4,7 +4,8 @@ Each method by which a pass enters the network turns autocast on for that call a
 pooling, softmaxes and losses are in fp32, and a caller is never left under autocast.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, partial, update_wrapper
 from typing import Any
@@ -23,7 +24,7 @@ from etude.ops.cross_entropy import SoftTargets, TokenLoss, cross_entropy
 from etude.ops.dispatch import kernel_works
 
 _LOGITS_AT_ONCE = 2**27
-_in_a_pass = ContextVar("in_a_pass", default=False)
+_is_checked = ContextVar("is_checked", default=False)  # by whatever made this call
 
 
 def autocast_passes(network: Network, dtype: torch.dtype) -> None:
@@ -47,6 +48,16 @@ def autocast_passes(network: Network, dtype: torch.dtype) -> None:
             _wrap(head_layer, "forward", _run_in_fp32)
 
 
+@contextmanager
+def without_overflow_checks() -> Iterator[None]:
+    """Leave it to the caller to refuse values that are not finite, in a wait that it has to make anyway."""
+    token = _is_checked.set(True)
+    try:
+        yield
+    finally:
+        _is_checked.reset(token)
+
+
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Replace one object's method with `wrapper`, whose first argument is that method."""
     method = getattr(owner, name)
@@ -56,13 +67,9 @@ def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 def _run_in(
     device: torch.device, dtype: torch.dtype, method: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    checks = dtype == torch.float16 and not _in_a_pass.get()  # only the outermost call, since a check waits
-    token = _in_a_pass.set(True)
-    try:
-        with torch.autocast(device.type, dtype):
-            result = method(*args, **kwargs)
-    finally:
-        _in_a_pass.reset(token)
+    checks = dtype == torch.float16 and not _is_checked.get()  # only the outermost call, since a check waits
+    with without_overflow_checks(), torch.autocast(device.type, dtype):
+        result = method(*args, **kwargs)
     return _map_values(_refuse_overflow if checks else Tensor.float, result)
 
 

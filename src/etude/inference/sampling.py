@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from etude.errors import ModelError
 from etude.model.layout import to_device
 from etude.ops.sampling import draw_columns
 
@@ -29,12 +30,23 @@ class TokenSampler(NamedTuple):
         A row's choice depends on no other row. The host waits for the device only to read the result.
         """
         logits = logits.float() if self.repetition_penalty == 1 else self._penalise(logits.float(), seen)
-        if self.temperature == 0:
-            return logits.numpy().argmax(axis=1).tolist() if logits.is_cpu else logits.argmax(dim=1).tolist()
-        scaled = (logits - logits.amax(dim=1, keepdim=True)).div_(max(self.temperature, _LEAST_TEMPERATURE))
-        weights, ids = self._candidates(scaled.softmax(dim=1))
-        places = draw_columns(weights, to_device(np.array(draws, np.float32), logits.device))
-        return (places if ids is None else ids.gather(1, places[:, None]).squeeze(1)).tolist()
+        peaks = logits.amax(dim=1)
+        if self.temperature == 0:  # NumPy's is several times as fast
+            chosen = (
+                torch.from_numpy(logits.numpy().argmax(axis=1)) if logits.is_cpu else logits.argmax(dim=1)
+            )
+        else:
+            scaled = (logits - peaks[:, None]).div_(max(self.temperature, _LEAST_TEMPERATURE))
+            weights, ids = self._candidates(scaled.softmax(dim=1))
+            chosen = draw_columns(weights, to_device(np.array(draws, np.float32), logits.device))
+            chosen = chosen if ids is None else ids.gather(1, chosen[:, None]).squeeze(1)
+        tokens: list[int] = chosen.masked_fill(~peaks.isfinite(), -1).tolist()
+        if -1 in tokens:
+            raise ModelError(
+                "The model's logits are not finite. Either its weights are damaged, or its values overflow "
+                "fp16: then set the precision to bf16 or fp32."
+            )
+        return tokens
 
     def _penalise(self, logits: Tensor, seen: Sequence[Sequence[int]]) -> Tensor:
         width = max(map(len, seen))  # a token that is named again gets the same value again

@@ -181,7 +181,8 @@ class Recorder:
 
 
 def _note_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    changes = [f"{name} {before.get(name)} to {now[name]}" for name in now if before.get(name) != now[name]]
+    changed = (name for name in now if before.get(name, now[name]) != now[name])
+    changes = [f"{name} {before[name]} to {now[name]}" for name in changed]
     if changes:
         logger.info(
             f"Changed {', '.join(changes)}: the same steps follow, up to float rounding and dropout's masks"

@@ -7,10 +7,12 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from etude.hf.backend.loading import count_heads
+from etude.model.layout import to_device
 
 
 class OwnCache:
@@ -43,12 +45,12 @@ class OwnCache:
     def advance(self, tokens: Sequence[int], kept: Sequence[int]) -> Tensor:
         """Keep only the rows `kept`, add a token to each, and return the logits for their next tokens."""
         if len(kept) < self.rows:
-            indices = self._real.new_tensor(kept)
+            indices = to_device(np.array(kept), self._real.device)
             self._real = self._real[indices]
             for cache in self._caches.values():
                 cache.reorder_cache(indices)
         self._real = torch.nn.functional.pad(self._real, (0, 1), value=1)
-        return self._run(self._real.new_tensor(tokens)[:, None])
+        return self._run(to_device(np.array(tokens), self._real.device)[:, None])
 
     def _run(self, tokens: Tensor) -> Tensor:
         from transformers import Cache
