@@ -93,6 +93,17 @@ def test_a_model_in_the_old_layout(body, inner):
     assert assert_same_vectors(old_layout(body, inner)).shape == (len(TEXTS), 2 * WIDTH)
 
 
+def test_a_loaded_model_makes_one_pass_a_call_and_follows_each_calls_options(body):
+    folder, passes = old_layout(body), []
+    model = etude.load(folder, quiet=True)
+    for options in ({}, {"normalize": True}, {"context": 5}, {"pooling": "max"}, {}):
+        expected = etude.embed(folder, [*TEXTS, ""], quiet=True, **options)
+        np.testing.assert_array_equal(model.embed([*TEXTS, ""], **options), expected)
+    model.network.transformer.blocks[0].register_forward_hook(lambda *_: passes.append(1))
+    model.embed(TEXTS[:1])
+    assert len(passes) == 1
+
+
 def test_an_export_gives_the_same_vectors(body):
     expected = assert_same_vectors(old_layout(body))
     np.testing.assert_allclose(

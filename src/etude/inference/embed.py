@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -72,18 +72,17 @@ class EmbedOptions:
         tokenizer: Tokenizer,
         sample: Sequence[Row],
         named: ColumnChoice,
-        modules: SentenceModules | None = None,
+        encoder: "SentenceEncoder | None" = None,
     ) -> Pipeline[Vectors]:
-        """Return the pipeline that embeds the rows of a table like `sample`, by `modules` if given."""
+        """Return the pipeline that embeds the rows of a table like `sample`, by `encoder` if given."""
         if network.architecture.audio:
             return self._audio_embedder(network, sample, named)
         check_text(sample, named)
         columns, task = find_text_columns(sample, named), network.architecture.task
         check_header(sample, columns, task.text_columns if task else (), named)
-        if modules:
-            embed = _sentence_encoder(network, tokenizer, modules, self)
-            with silenced():
-                empty = np.full_like(embed([["a"]])[0], np.nan)
+        embed: Callable[[Sequence[Sequence[str]]], list[Vectors]]
+        if encoder:
+            embed, empty = encoder.embed, encoder.empty_vector.copy()
         else:
             embed = partial(self.embed_texts, network, tokenizer)
             empty = self._empty_vectors(network.architecture)
@@ -162,23 +161,34 @@ class EmbedOptions:
         return (F.normalize(pooled, dim=-1) if self.normalize else pooled).numpy()
 
 
-def _sentence_encoder(
-    network: Network, tokenizer: Tokenizer, modules: SentenceModules, options: EmbedOptions
-) -> Callable[[Sequence[Sequence[str]]], list[Vectors]]:
-    """Return a function that gives the vectors of `SentenceTransformer.encode`."""
-    architecture = network.architecture
-    own_length = modules.max_length or tokenizer.settings.get("model_max_length")
-    length = options.max_tokens(architecture, int(own_length or architecture.context))
-    tokenizer = modules.adapt_tokenizer(tokenizer, length)
-    unpooled = modules.count_unpooled_tokens(tokenizer)
+class SentenceEncoder:
+    """Gives the vectors of `SentenceTransformer.encode`."""
 
-    def embed(rows: Sequence[Sequence[str]]) -> list[Vectors]:
-        encoded = encode_rows(tokenizer, [[modules.prompt + first, *rest] for first, *rest in rows], length)
-        pooled = _pooled_states(network, encoded, [architecture.layers], modules.poolings, unpooled)
+    def __init__(
+        self, network: Network, tokenizer: Tokenizer, modules: SentenceModules, options: EmbedOptions
+    ) -> None:
+        self._network, self._modules, self._normalize = network, modules, options.normalize
+        own_length = modules.max_length or tokenizer.settings.get("model_max_length")
+        self._length = options.max_tokens(
+            network.architecture, int(own_length or network.architecture.context)
+        )
+        self._tokenizer = modules.adapt_tokenizer(tokenizer, self._length)
+        self._unpooled = modules.count_unpooled_tokens(self._tokenizer)
+
+    def embed(self, rows: Sequence[Sequence[str]]) -> list[Vectors]:
+        """Return the vector of each text or pair of texts."""
+        modules, depths = self._modules, [self._network.architecture.layers]
+        prompted = [[modules.prompt + first, *rest] for first, *rest in rows]
+        encoded = encode_rows(self._tokenizer, prompted, self._length)
+        pooled = _pooled_states(self._network, encoded, depths, modules.poolings, self._unpooled)
         vectors = modules.finish(pooled[:, 0])
-        return list((F.normalize(vectors, dim=-1) if options.normalize else vectors).numpy())
+        return list((F.normalize(vectors, dim=-1) if self._normalize else vectors).numpy())
 
-    return embed
+    @cached_property
+    def empty_vector(self) -> Vectors:
+        """The NaNs of a row that has no text. Only running the modules shows how many there are."""
+        with silenced():
+            return np.full_like(self.embed([["a"]])[0], np.nan)
 
 
 @torch.no_grad()

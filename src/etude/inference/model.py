@@ -19,7 +19,7 @@ from etude.data.text.masking import InfillTokens
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, ModelError
 from etude.hf.download import GENERATION_FILE
-from etude.inference.embed import EmbedOptions, Vectors
+from etude.inference.embed import EmbedOptions, SentenceEncoder, Vectors
 from etude.inference.generate import Prompts, Sampling, build_fill_pipeline, generate, stream
 from etude.inference.sentence_transformers import SentenceModules
 from etude.model.networks import Network, TokenPredictor
@@ -140,7 +140,16 @@ class Model:
     ) -> Pipeline[Vectors]:
         """Return the pipeline that embeds the rows of a table, of which `sample` shows the columns."""
         modules = self._sentence_modules if settings.uses_model_pooling(self.network.architecture) else None
-        return settings.embedder(self.network, self.tokenizer, sample, named, modules)
+        if modules and settings not in self._sentence_encoders:
+            self._sentence_encoders[settings] = SentenceEncoder(
+                self.network, self.tokenizer, modules, settings
+            )
+        encoder = self._sentence_encoders.get(settings)
+        return settings.embedder(self.network, self.tokenizer, sample, named, encoder)
+
+    @cached_property
+    def _sentence_encoders(self) -> dict[EmbedOptions, SentenceEncoder]:
+        return {}  # setting one up takes longer than embedding a sentence
 
     @cached_property
     def _sentence_modules(self) -> SentenceModules | None:
