@@ -182,8 +182,9 @@ def _map_parameters(network: Network) -> Iterator[_ParameterMapping]:
 
 def fuse(sources: Sequence[Source], transposed: bool = False) -> Tensor:
     """Read several weights and join their rows, as HF holds those of a fused module."""
-    fused = torch.cat([source() for source in sources]) if len(sources) > 1 else sources[0]()
-    return fused.T if transposed else fused
+    # Transposed first, weights that were read from such a tensor are joined in the order of their memory.
+    parts = [source().T if transposed else source() for source in sources]
+    return torch.cat(parts, dim=int(transposed)) if len(parts) > 1 else parts[0]
 
 
 def _unfuse(read: Source, transposed: bool, sizes: list[int], index: int) -> Tensor:
