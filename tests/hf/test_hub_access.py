@@ -1,5 +1,6 @@
 """What Etude asks of the hub, and what it concludes when the hub does not answer."""
 
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,6 +10,7 @@ import transformers as hf
 from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 
 import etude
+from etude.hf.tokenizer import load_tokenizer
 
 from bases import edit_json, saved, small
 
@@ -30,11 +32,18 @@ def cache(monkeypatch, tmp_path):
             return path
         raise LocalEntryNotFoundError("no connection")
 
+    def list_files(name):
+        raise OSError("no connection")
+
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", list_files)
     load = hf.AutoTokenizer.from_pretrained
-    monkeypatch.setattr(hf.AutoTokenizer, "from_pretrained", lambda _, **given: load(snapshot, **given))
-    snapshot = repository / "snapshots" / COMMIT
-    return snapshot
+    monkeypatch.setattr(
+        hf.AutoTokenizer,
+        "from_pretrained",
+        lambda name, **given: load(Path(download(name, "config.json")).parent, **given),
+    )
+    return repository / "snapshots" / COMMIT
 
 
 @pytest.mark.parametrize("file", ["model.safetensors", "generation_config.json"])
@@ -85,6 +94,45 @@ def test_a_mirrors_plain_404_means_absent_and_is_remembered(cache, monkeypatch):
     for download, copy in ((from_a_mirror, "first"), (while_down, "second")):
         monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
         assert (etude.export(NAME, copy, quiet=True) / "model.safetensors").is_file()
+
+
+def test_a_new_revision_has_its_own_tokenizer(cache, monkeypatch):
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda name: ["tokenizer.json"])
+    assert "chat_template" not in load_tokenizer(NAME).settings
+    revision = shutil.copytree(cache, cache.with_name("1" * 40))
+    (revision / "chat_template.jinja").write_text("new")
+    (cache.parents[1] / "refs" / "main").write_text(revision.name)
+    assert load_tokenizer(NAME).settings["chat_template"] == "new"
+    monkeypatch.setattr(hf.AutoTokenizer, "from_pretrained", None)
+    assert load_tokenizer(NAME).settings["chat_template"] == "new"
+
+
+@pytest.mark.parametrize("outage", ["offline", "no listing", "no download"])
+def test_a_tokenizer_that_may_lack_a_file_is_not_reused_once_the_hub_answers(cache, monkeypatch, outage):
+    while_down, listing = huggingface_hub.hf_hub_download, ["tokenizer.json", "chat_template.jinja"]
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", outage == "offline")
+    if outage == "no download":
+        monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda name: listing)
+    assert "chat_template" not in load_tokenizer(NAME).settings
+
+    def download(name, file):
+        if file == "chat_template.jinja":
+            (cache / file).write_text("late")
+        return while_down(name, file)
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda name: listing)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert load_tokenizer(NAME).settings["chat_template"] == "late"
+
+
+def test_a_second_load_asks_once_for_each_file_but_the_config(cache, monkeypatch):
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda name: [])
+    etude.load(NAME, quiet=True)
+    download, asked = huggingface_hub.hf_hub_download, []
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *at: asked.append(at[1]) or download(*at))
+    etude.load(NAME, quiet=True).generate("a", max_new_tokens=1)
+    assert sorted(asked) == ["config.json", "config.json", "generation_config.json", "model.safetensors"]
 
 
 @pytest.mark.parametrize("fields", [{}, {"attn_implementation": "flash_attention_2"}])

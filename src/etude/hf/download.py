@@ -48,6 +48,19 @@ def find_file(model: str, file: str) -> Path | None:
     return path if path and path.is_file() else None
 
 
+def find_folder(model: str) -> Path | None:
+    """Return a model's own folder, or else that of the latest revision whose config is in the hub's cache."""
+    if Path(model).is_dir():
+        return Path(model)
+    config = huggingface_hub.try_to_load_from_cache(model, CONFIG_FILE)
+    return Path(config).parent if isinstance(config, str) else None
+
+
+def is_offline() -> bool:
+    """Return whether HF_HUB_OFFLINE is set."""
+    return huggingface_hub.constants.HF_HUB_OFFLINE
+
+
 def download_config(name: str) -> Path:
     """Download the config of the hub model `name`, and return the model's folder in the cache."""
     if not _is_hub_name(name):
@@ -76,12 +89,22 @@ def download_optional(name: str, file: str) -> Path | None:
                 _cache_absence(name, file)
                 return None
             known_absent = huggingface_hub.try_to_load_from_cache(name, file) is not None
-            if known_absent or huggingface_hub.constants.HF_HUB_OFFLINE:
+            if known_absent or is_offline():
                 return None
             raise ModelError(
                 f"The hub cannot be reached, and the cache does not have {file} of {name}, or say that "
                 "there is none. Try again, or set HF_HUB_OFFLINE=1 if the cache holds the whole model."
             ) from None
+
+
+def download_matching(name: str, pattern: re.Pattern[str]) -> bool:
+    """Download a hub model's files of these names, and return whether the cache is sure to have them all."""
+    with suppress(ModelError), _hub_errors(name):
+        for file in filter(pattern.fullmatch, huggingface_hub.list_repo_files(name)):
+            if not isinstance(huggingface_hub.try_to_load_from_cache(name, file), str):
+                huggingface_hub.hf_hub_download(name, file)
+        return True
+    return False
 
 
 def download_weights(name: str) -> Path:
@@ -94,9 +117,10 @@ def download_weights(name: str) -> Path:
         if path := download_optional(name, file):
             with _hub_errors(name):
                 for shard in list_shards(path):
-                    huggingface_hub.hf_hub_download(name, shard.name)
+                    if shard != path:
+                        huggingface_hub.hf_hub_download(name, shard.name)
             return path.parent
-    if huggingface_hub.constants.HF_HUB_OFFLINE:
+    if is_offline():
         raise ModelError(
             f"The cache lacks the weights of {name}, and HF_HUB_OFFLINE keeps the hub out of reach."
         )

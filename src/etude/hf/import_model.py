@@ -103,7 +103,7 @@ class HubFormatModel(SavedModel):
     """A model folder on disk, or a model on the hub."""
 
     def config(self) -> dict[str, Any]:
-        folder = Path(self.name) if Path(self.name).exists() else download_config(self.name)
+        folder = Path(self.name) if Path(self.name).exists() else self._downloaded_config
         if not (folder / CONFIG_FILE).is_file():
             raise ModelError(f"{self.name} is not a run, a checkpoint, or a model folder with a config.json.")
         return read_model_config(folder)
@@ -164,7 +164,11 @@ class HubFormatModel(SavedModel):
         return inheritance.with_inherited(config, inherited)
 
     def companion_file(self, name: str) -> Path | None:
-        return find_file(self.name, name)
+        if Path(self.name).exists():
+            return find_file(self.name, name)
+        if name not in self._downloaded_files:
+            self._downloaded_files[name] = find_file(self.name, name)
+        return self._downloaded_files[name]
 
     def read_companion(self, companion: Companion) -> Tensor:
         folder = companion.file.rpartition("/")[0]
@@ -181,7 +185,21 @@ class HubFormatModel(SavedModel):
 
     def _folder(self) -> Path:
         self.config()  # refuses a bad model before its weights are downloaded
-        return Path(self.name) if Path(self.name).exists() else download_weights(self.name)
+        return Path(self.name) if Path(self.name).exists() else self._downloaded_weights
+
+    # Each download is a request to the hub, even for a file that is in its cache, so none is repeated.
+
+    @cached_property
+    def _downloaded_config(self) -> Path:
+        return download_config(self.name)
+
+    @cached_property
+    def _downloaded_weights(self) -> Path:
+        return download_weights(self.name)
+
+    @cached_property
+    def _downloaded_files(self) -> dict[str, Path | None]:
+        return {}
 
 
 def read_model_config(folder: Path) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,6 +20,7 @@ from etude.data.text.tokenizer import (
 from etude.errors import ModelError, error_context, first_line
 from etude.hf.download import CONFIG_FILE, download_config, find_file, is_adapter, is_plain_filename
 from etude.hf.limits import MAX_TOKENS, check_counts
+from etude.hf.tokenizer_cache import cached_tokenizer
 from etude.utils.files import read_json, write_json
 
 _USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>")
@@ -51,7 +53,7 @@ def load_tokenizer(name: str) -> Tokenizer:
                 return read_tokenizer(path)
         elif not (path / CONFIG_FILE).is_file():
             return _load_pipeline_file(path / PIPELINE_FILE)
-    return _load_with_transformers(name)
+    return cached_tokenizer(name, _load_with_transformers)
 
 
 def read_tokenizer(folder: Path) -> Tokenizer:
@@ -97,8 +99,9 @@ def _load_with_transformers(name: str) -> Tokenizer:
     """Load with `AutoTokenizer`, which knows the special tokens and conversions that older folders omit."""
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-    if pipeline_file := find_file(name, PIPELINE_FILE):
-        _check_ids(Tokenizer.from_file(pipeline_file, {}), pipeline_file)
+    pipeline_file = find_file(name, PIPELINE_FILE)
+    if pipeline_file and not _has_dense_ids(pipeline_file):
+        _check_pipeline_file(pipeline_file)
     if config_file := find_file(name, CONFIG_FILE):  # which it reads to choose a class
         with error_context(config_file):
             check_counts(read_json(config_file, ModelError))
@@ -109,6 +112,8 @@ def _load_with_transformers(name: str) -> Tokenizer:
         hf_tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **unset)
         pipeline = hf_tokenizer.backend_tokenizer.to_str()
     except Exception as error:  # anything from a missing file to a missing package
+        if pipeline_file:
+            _check_pipeline_file(pipeline_file)  # which says better what is wrong, if the fault is there
         raise ModelError(f"Cannot load a tokenizer from {name}: {first_line(error)}") from None
     if len(hf_tokenizer) <= len(hf_tokenizer.all_special_ids):  # what it builds from a config alone
         raise ModelError(f"{name} has no tokenizer files.")
@@ -127,7 +132,26 @@ def _load_with_transformers(name: str) -> Tokenizer:
     settings["model_input_names"] = hf_tokenizer.model_input_names
     if hf_tokenizer.chat_template:
         settings["chat_template"] = hf_tokenizer.chat_template
-    return Tokenizer(pipeline, settings)
+    tokenizer = Tokenizer(pipeline, settings)
+    return _check_ids(tokenizer, pipeline_file) if pipeline_file else tokenizer
+
+
+def _check_pipeline_file(path: Path) -> None:
+    _check_ids(Tokenizer.from_file(path, {}), path)
+
+
+def _has_dense_ids(path: Path) -> bool:
+    """Return whether a `tokenizer.json` plainly has no huge id, which would exhaust `transformers`.
+
+    Reading it as JSON takes a fifth of the time of building it.
+    """
+    with suppress(ModelError, LookupError, TypeError, AttributeError, ValueError):
+        pipeline = read_json(path, ModelError)
+        vocabulary = pipeline["model"]["vocab"]  # Unigram's is a list, in the order of the ids
+        ids = [*(range(len(vocabulary)) if isinstance(vocabulary, list) else vocabulary.values())]
+        ids += [token["id"] for token in pipeline["added_tokens"]]
+        return bool(max(ids) < len(vocabulary) + _MAX_UNUSED_IDS)
+    return False
 
 
 def _survives_reload(hf_tokenizer: Any, folder: str) -> bool:

@@ -3,6 +3,7 @@
 It also stores the hashes of files, and `ChangeDetector` notices when a hashed file changes.
 """
 
+import json
 import os
 import platform
 import secrets
@@ -26,7 +27,12 @@ from etude.utils.files import (
     display_path,
     expand_user,
     file_digest,
+    is_sealed,
+    remove,
+    seal,
+    unseal,
     value_digest,
+    write_files,
     write_text,
 )
 
@@ -41,6 +47,7 @@ _TAG_TEXT = "Signature: 8a477f597d28d172789f06886806bc55\n# Etude rebuilds whate
 _ALWAYS_HASHED_BYTES = 2**20  # less than this is quicker to hash again
 _ALONE_BYTES = 2**24  # a file this large has its digest cached on its own
 COPY_FOLDER, COPY_FILE = "from-python", "rows.jsonl"  # the end of the path of a copy of rows from Python
+_VALUE_FILE = "value"  # JSON, and a checksum
 _CLOCK_TICK_NS = 2 * 10**9  # the coarsest time stamps among common file systems
 
 
@@ -54,7 +61,7 @@ class Cache:
 
     def entry(self, kind: str, inputs: Any, build: Callable[[Path], object]) -> Path:
         """Return the folder for `inputs`, calling `build` to fill it if it is new. Other processes wait."""
-        folder = self.folder / kind / value_digest([FORMAT, inputs])[:32]
+        folder = self._entry_folder(kind, inputs)
         if not folder.is_dir():
             self._create(folder.parent)
             with FileLock(folder.with_name(f".{folder.name}.lock")):
@@ -64,6 +71,21 @@ class Cache:
                     with atomic_folder(folder) as scratch:
                         build(scratch)
         return folder
+
+    def keep(self, kind: str, inputs: Any, value: Any) -> None:
+        """Store a JSON value that only saves time. If the cache cannot be written, nothing happens."""
+        with suppress(ConfigError, OSError, NotImplementedError):  # the last from a disk without locks
+            self.entry(kind, inputs, lambda to: write_files(to, {_VALUE_FILE: seal(json.dumps(value))}))
+
+    def recall(self, kind: str, inputs: Any) -> Any:
+        """Return the value that `keep` stored, or None. A damaged one is deleted, to be stored again."""
+        folder = self._entry_folder(kind, inputs)
+        with suppress(OSError):
+            if folder.is_dir():
+                if is_sealed(folder / _VALUE_FILE):
+                    return json.loads(unseal((folder / _VALUE_FILE).read_text(encoding="utf-8")))
+                remove(folder)
+        return None
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
@@ -112,6 +134,9 @@ class Cache:
             "digests", stamps, lambda to: write_text(to / "sha256", " ".join(map(file_digest, paths)))
         )
         return (entry / "sha256").read_text(encoding="utf-8").split()
+
+    def _entry_folder(self, kind: str, inputs: Any) -> Path:
+        return self.folder / kind / value_digest([FORMAT, inputs])[:32]
 
     def _create(self, folder: Path) -> None:
         try:

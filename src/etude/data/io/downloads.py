@@ -117,6 +117,11 @@ def set_download_cache(cache: Cache, report_here: bool = False) -> None:
         command.context = copy_context()
 
 
+def command_cache() -> Cache:
+    """Return the running command's cache: that of its `data.cache`, if it has a config."""
+    return _commands[-1].cache or Cache()
+
+
 def to_local_path(place: str, key: str) -> Path:
     """Return a path as it is, or download a URL and return the copy. `key` names it in messages."""
     if not is_url(place):
@@ -129,7 +134,7 @@ def to_local_path(place: str, key: str) -> Path:
 
 def fetch_optional(url: str, key: str) -> Path | None:
     """Download a file, or return None if it is absent. That is cached too, for when the store is down."""
-    cache = _commands[-1].cache or Cache()
+    cache = command_cache()
     marker = cache.folder / "missing" / value_digest(strip_credentials(url))[:32]
     try:
         path = to_local_path(url, key)

@@ -41,13 +41,18 @@ class Tokenizer:
     It is never changed in place: the methods that add tokens or settings return a new tokenizer.
     """
 
-    def __init__(self, pipeline: str, settings: dict[str, Any]) -> None:
-        self._pipeline = pipeline
+    def __init__(self, pipeline: "str | Tokenizer", settings: dict[str, Any]) -> None:
+        """Build the pipeline from its JSON, which is slow, or share the vocabulary of another tokenizer."""
         self.settings = settings
-        self.backend = tokenizers.Tokenizer.from_str(pipeline)
-        self.backend.no_truncation()
-        self.backend.no_padding()
-        self.vocab_size: int = max(self.backend.get_vocab().values()) + 1
+        if isinstance(pipeline, Tokenizer):
+            self._pipeline: str = pipeline._pipeline
+            self.backend: Any = pipeline._copy_backend()
+            self.vocab_size: int = pipeline.vocab_size
+        else:
+            self._pipeline, self.backend = pipeline, tokenizers.Tokenizer.from_str(pipeline)
+            self.backend.no_truncation()
+            self.backend.no_padding()
+            self.vocab_size = max(self.backend.get_vocab().values()) + 1
         self._truncating: dict[int, Any] = {}
 
     @classmethod
@@ -115,7 +120,7 @@ class Tokenizer:
 
     def with_settings(self, **settings: Any) -> "Tokenizer":
         """Return a copy with these entries of `tokenizer_config.json` replaced."""
-        return Tokenizer(self._pipeline, self.settings | settings)
+        return Tokenizer(self, self.settings | settings)
 
     def without_added_token(self, token: str) -> "Tokenizer":
         """Return a copy that has no such added token, and no setting that names it."""
@@ -273,12 +278,16 @@ class Tokenizer:
         return self._truncating[length]
 
     def _new_literal(self) -> Any:
+        backend = self._copy_backend()
+        backend.encode_special_tokens = True
+        return backend
+
+    def _copy_backend(self) -> Any:
         backend = tokenizers.Tokenizer(self.backend.model)  # shared, since building one is slow
         for stage in ("normalizer", "pre_tokenizer", "post_processor", "decoder"):
             if (step := getattr(self.backend, stage)) is not None:
                 setattr(backend, stage, step)
         backend.add_tokens([token for _, token in sorted(self.backend.get_added_tokens_decoder().items())])
-        backend.encode_special_tokens = True
         return backend
 
     @cached_property
@@ -297,7 +306,7 @@ class NoTokenizer(Tokenizer):
         self.settings, self.vocab_size = {}, 0
 
     @property
-    def backend(self) -> Any:  # type: ignore[override]
+    def backend(self) -> Any:
         """Raise an error, so that any attempt to encode text says why it cannot be done."""
         raise ModelError("The model reads audio, not text.")
 
