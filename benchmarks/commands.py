@@ -97,6 +97,7 @@ COMMANDS = {
                 "title": "SmolLM2-135M-Instruct, a long system prompt, greedy, up to 64 new tokens",
                 "draw": _chats([rows.INSTRUCTIONS], rows.LONG_SYSTEM_PROMPT),
                 "count": 128,
+                "batch_size": 64,
                 "max_new_tokens": 64,
             },
         },

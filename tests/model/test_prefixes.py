@@ -117,7 +117,12 @@ def test_rows_whose_positions_depend_on_their_length_share_nothing_in_training(m
 
 
 @pytest.mark.parametrize(
-    ("rows", "tokens"), [([[1, *range(n, n + 30)] for n in (2, 3)], 60), (3 * [[1, 2, 3]], 6)]
+    ("rows", "tokens"),
+    [
+        ([[1, *range(n, n + 30)] for n in (2, 3)], 60),
+        (3 * [[1, 2, 3]], 6),
+        ([[*range(200), *400 * [n]] for n in range(4)], 4 * 599),
+    ],
 )
 def test_rows_that_share_little_or_are_copies_are_read_whole(rows, tokens):
     batch = ScoredInputs.causal(list(map(np.array, rows)), [np.ones(len(row), bool) for row in rows], True)

@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
+from etude.model.layers import OutputLayer
 from etude.ops import attention, cross_entropy, dispatch
 from etude.ops.attention import attend
-from etude.ops.cross_entropy import SoftTargets, linear_cross_entropy
+from etude.ops.cross_entropy import AddedRows, SoftTargets, linear_cross_entropy
 from etude.ops.layers import dropout, gelu_tanh, rms_norm, swiglu
 from etude.ops.linear import add_low_rank, linear
 from etude.ops.rotary import Rotation, rotate
@@ -251,3 +252,36 @@ def test_the_low_rank_product_and_its_gradients():
 
     torch.testing.assert_close(add(*given), output + 1.5 * x @ down.T @ up.T)
     assert torch.autograd.gradcheck(add, given)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_in_bf16_the_loss_bears_logits_far_from_zero(frozen):
+    """GPT-2's rows have much in common, which puts all of its logits near -100."""
+    generator = torch.Generator().manual_seed(0)
+    hidden, weight = (torch.randn(rows, 64, generator=generator) / 4 for rows in (50, 1000))
+    hidden[:, 0], weight[:, 0] = 50, -2
+    targets, added = torch.arange(50), AddedRows([3, 7], torch.ones(2, 64) / 100) if frozen else None
+    hidden.requires_grad_(), weight.requires_grad_(not frozen)
+    exact = linear_cross_entropy(hidden, weight, None, targets, rows=added)
+    with torch.autocast("cpu", torch.bfloat16):
+        ours = linear_cross_entropy(hidden, weight, None, targets, rows=added)
+    torch.testing.assert_close(ours.each, exact.each, atol=0.02, rtol=0)
+    gradients = (torch.autograd.grad(loss.total, hidden)[0] for loss in (ours, exact))
+    torch.testing.assert_close(*gradients, atol=0.01, rtol=0)
+
+
+def test_in_bf16_attention_bears_scores_far_from_zero():
+    generator = torch.Generator().manual_seed(0)
+    queries, keys, values = torch.randn(3, 2, 2, 70, 16, generator=generator).bfloat16()
+    queries[..., 0] = keys[..., 0] = 32
+    ours = attend(queries, keys, values.requires_grad_(), None, True, 0.0)
+    exact = F.scaled_dot_product_attention(queries.double(), keys.double(), values.double(), is_causal=True)
+    torch.testing.assert_close(ours.double(), exact, atol=0.02, rtol=0)
+
+
+def test_under_autocast_a_head_gives_unrounded_scores():
+    layer, x = OutputLayer(16, 1), torch.randn(5, 16)
+    layer.load_state_dict({"weight": torch.randn(1, 16), "bias": torch.tensor([1995.0])})
+    exact = layer(x)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(layer(x), exact)

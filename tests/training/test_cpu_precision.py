@@ -82,3 +82,12 @@ def test_importing_etude_shortens_openmps_spinning_unless_the_user_chose(given, 
     others = {name: value for name, value in os.environ.items() if "OMP_" not in name}
     printed = subprocess.check_output([sys.executable, "-c", code], env=others | given, text=True)
     assert printed.split() == [spins, "False"]
+
+
+def test_a_run_that_began_in_fp32_stays_so_on_a_processor_with_bf16(tiny, monkeypatch):
+    settings = tiny | {"train.steps": 4, "train.device": "cpu"}
+    whole = train(settings | {"out": "whole"})
+    train(settings | {"out": "moved", "train.stop_at": 2})
+    monkeypatch.setattr(device, "cpu_has_bf16", lambda: True)
+    monkeypatch.setattr(device, "_LEAST_HIDDEN_FOR_CPU_BF16", 1)
+    assert_same_bytes(train(settings | {"out": "moved"}), whole)

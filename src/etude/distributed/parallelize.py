@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from etude.config.schema import ResolvedConfig, TrainConfig
 from etude.distributed.context import DistributedContext
-from etude.distributed.device import DTYPES, compute_dtype, find_device
+from etude.distributed.device import DTYPES, find_device
 from etude.distributed.layouts import gather_dtype, rounds_frozen_weights
 from etude.distributed.model_parallel import reconcile_gradients
 from etude.errors import ConfigError
@@ -46,9 +46,10 @@ class ParallelModel:
 
     def __init__(
         self,
-        module: Any,
+        module: nn.Module,
         config: ResolvedConfig,
         context: DistributedContext,
+        dtype: torch.dtype,
         from_checkpoint: Mapping[Tensor, torch.dtype],
     ) -> None:
         self._parallel, blocks = config.parallel, repeated_blocks(module)
@@ -56,7 +57,6 @@ class ParallelModel:
         self.gradient_divisor = 1
         meshes, device, gathered = context.meshes, context.device, None
         self._tensor_group = meshes.dense.get_group("tensor") if context.tensor_parallel_size > 1 else None
-        dtype = compute_dtype(config.train.precision, device, module.setup.architecture.hidden)
         frozen = find_frozen_matrices(module)
         match_saved_dtypes(frozen, from_checkpoint)
         if context.shards_weights:

@@ -17,7 +17,7 @@ from etude.errors import ModelError
 from etude.model.backbone import ModelOutput
 from etude.model.frozen import find_vocabulary_layers
 from etude.model.heads import TaskNetwork
-from etude.model.layers import Linear, OutputLayer
+from etude.model.layers import OutputLayer
 from etude.model.networks import HeadOutput, Network
 from etude.model.transformer import Trace
 from etude.ops.cross_entropy import SoftTargets, TokenLoss, cross_entropy
@@ -35,7 +35,7 @@ def autocast_passes(network: Network, dtype: torch.dtype) -> None:
     entries: list[tuple[Any, str]] = [(network, name) for name in ("outputs", "traced", "states", "loss")]
     entries += [(network.backbone, "forward"), (network.hf_model, "forward")]
     for layer in find_vocabulary_layers(network):
-        is_whole = isinstance(layer, OutputLayer) and type(layer).forward is Linear.forward
+        is_whole = isinstance(layer, OutputLayer) and type(layer).forward is OutputLayer.forward
         if is_whole and layer.weight.dtype == dtype and _has_fp32_product(device, dtype):
             _wrap(layer, "forward", partial(_unrounded_logits, layer))
             _wrap(layer, "loss", partial(_unrounded_loss, layer))

@@ -23,7 +23,7 @@ from etude.model.layout import (
 from etude.ops.attention import attend, attend_varlen
 from etude.ops.linear import for_products
 
-_MOST_BLOCKS = 8  # of one row: each gathers the keys again
+_MOST_BLOCKS = 4  # of one row: each gathers the keys again
 _KEYS_IN_A_GROUP = {"cpu": 2**12, "mps": 2**15, "cuda": 2**17}
 _GATHERING_COST = 8  # gathering a key takes about as long as scoring it for this many queries
 _PADDING_ALLOWED, _COST_OF_A_GROUP = 1.4, 2**13

@@ -17,6 +17,7 @@ from etude.ops.layers import dropout, gelu_tanh, rms_norm, swiglu, widen_rows
 from etude.ops.linear import for_products, linear
 
 _SINUSOID_BASE = 10000.0
+_FEW_OUTPUTS = 1024
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {  # by their names in `transformers`
     "gelu": F.gelu,
     "gelu_new": gelu_tanh,
@@ -45,6 +46,19 @@ class OutputLayer(Linear):
     """A head's last projection, which scores each class or token."""
 
     is_output = True
+
+    def forward(self, input: Tensor) -> Tensor:
+        """Return the scores, in fp32 even under autocast where the weight is so and that costs little.
+
+        bf16 would leave a regression three digits at best, and GPT-2's logits steps of 0.5.
+        """
+        is_cheap = eager_on_cpu(input) or self.out_features <= _FEW_OUTPUTS
+        if not (
+            is_cheap and self.weight.dtype == torch.float32 and torch.is_autocast_enabled(input.device.type)
+        ):
+            return super().forward(input)
+        with torch.autocast(input.device.type, enabled=False):
+            return super().forward(input.float())
 
     def loss(self, hidden: Tensor, targets: Tensor, soft: SoftTargets | None = None) -> TokenLoss:
         """Return the cross-entropy of its logits, without holding them all at once."""

@@ -19,6 +19,8 @@ from etude.utils.sequences import common_prefix_length
 Key = TypeVar("Key", bound=Hashable)
 
 _WORTHWHILE = 0.9  # prefixes are shared if that leaves at most this share of the tokens
+# After a prefix, a row needs a mask and copies of its keys. In a long row, only a long prefix repays those.
+_SHORT_ROW, _LEAST_OF_A_LONG_ROW = 512, 0.4
 
 
 class PrefixIndex(Generic[Key]):
@@ -54,8 +56,9 @@ def share_prefixes(rows: Sequence[Indices]) -> tuple[Layout, Indices] | None:
     index, indices, starts, total = PrefixIndex[int](), list[Indices](), list[int](), 0
     for number, row in enumerate(rows):
         source, shared = index.add(number, row.tolist())
-        # Copies are read in full, since the memory of a row is measured on copies of one.
-        shared = 0 if shared == len(row) else shared
+        is_copy = shared == len(row)  # it is read in full, since a row's memory is measured on copies of one
+        if is_copy or (len(row) > _SHORT_ROW and shared < _LEAST_OF_A_LONG_ROW * len(row)):
+            shared = 0
         own = np.arange(total, total + len(row) - shared)
         indices.append(np.concatenate([indices[source][:shared], own]) if shared else own)
         starts.append(shared)

@@ -251,16 +251,19 @@ class _TiledAttention(torch.autograd.Function):
         ctx.shapes = queries.shape, keys.shape, values.shape, None if bias is None else bias.shape
         future = torch.full((width, keys.size(2)), -torch.inf).triu_(1) if causal else None
         mixed, saved = _empty_by_token(values, (rows, heads, width, values.size(3))), list[Any]()
+        exact = torch.promote_types(values.dtype, torch.float32)
         for group in ctx.groups:
             own_queries, own_keys, own_values = (x[group].flatten(0, 1) for x in (queries, keys, values))
             saved += own_queries, own_keys, own_values
+            # A key's bias can make scores large, and in 16 bits their differences would then be lost.
+            own_queries, own_keys = own_queries.to(exact), own_keys.to(exact)
             for some, end in bands:
                 weights = _bmm(own_queries[:, some], own_keys[:, :end].mT, ctx.score_scale)
                 if future is not None:
                     weights[:, :, some.start :] += future[some, some.start : end]
                 if bias is not None:
                     weights.unflatten(0, (-1, heads)).add_(bias[group, :, some, :end])
-                torch.softmax(weights, dim=2, out=weights)
+                weights = torch.softmax(weights, dim=2, out=weights).to(values.dtype)
                 keep = masks.draw(weights.shape) if masks else None
                 saved += weights, keep
                 if keep is not None:

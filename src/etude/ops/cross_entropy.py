@@ -25,6 +25,7 @@ _KERNEL_CHUNK_ELEMENTS = 2**29  # no copy in fp32 is made, so this takes no more
 _ALIGNMENT = 64  # tensor cores are several times slower on a vocabulary of odd size
 _MIN_ROWS = 512  # below this, reading the weight for each chunk costs more than the product
 _MIN_ROWS_IF_FROZEN = 256  # in 16 bits, a weight is half as much to read, and has no gradient
+_CENTRE_ROWS = 256  # of the vocabulary, whose mean stands for that of all
 _MAX_FP16_ROWS = 1024  # the weight's gradient sums over them, and no loss scale guards that sum
 
 
@@ -111,7 +112,7 @@ def linear_cross_entropy(
     scorer = _Scorer(hidden, weight, bias, targets, split, soft)
     scorer.needs_gradient |= update is not None and update.requires_grad
     with torch.autocast(device, enabled=False):
-        matrix = _OutputMatrix(weight, rows, dtype)
+        matrix = _OutputMatrix(weight, rows, dtype, split)
         total = _LinearCrossEntropy.apply(
             hidden, weight, bias, update, matrix, scorer, chunk_rows, use_triton
         )
@@ -195,11 +196,19 @@ class _Scorer:
 class _OutputMatrix:
     """The weight in the dtype of the pass, with any added rows, and padded to suit the device.
 
-    A large frozen one is converted a part at a time, whenever it is read.
+    A large frozen one is converted a part at a time, whenever it is read. One that is rounded to 16 bits
+    first loses its mean row. That moves all of a token's logits alike, which changes neither the loss nor a
+    gradient, and keeps them near zero: GPT-2's are near -100, where bf16 has steps of 0.5.
     """
 
-    def __init__(self, weight: Tensor, rows: AddedRows | None, dtype: torch.dtype) -> None:
+    def __init__(
+        self, weight: Tensor, rows: AddedRows | None, dtype: torch.dtype, split: VocabularySplit | None
+    ) -> None:
         self._weight, self.rows, self.dtype = weight.detach(), rows, dtype
+        self._centre: Tensor | None = None
+        if dtype.itemsize < weight.itemsize:
+            centre = self._weight[:: max(1, len(weight) // _CENTRE_ROWS)].mean(dim=0)
+            self._centre = centre if split is None else all_reduce(split.group, centre) / split.group.size()
         self.padded_size = len(weight) + (-len(weight) % _ALIGNMENT if weight.is_cuda else 0)
         is_copied = weight.dtype != dtype or rows is not None
         divided = is_copied and not weight.requires_grad
@@ -233,10 +242,11 @@ class _OutputMatrix:
 
     def _convert(self, ids: slice) -> Tensor:
         stored, added = self._weight[ids], self.rows and self.rows.within(ids)
-        if not (added and added.ids):
-            return _padded_to_alignment(stored, self.dtype)
-        part, own = _padded_to_alignment(stored, self.dtype, copy=True), list(added.ids)
-        part[own] = (stored[own] + added.update.detach()).to(self.dtype)
+        own = list(added.ids) if added else []
+        part = _padded_to_alignment(stored, self.dtype, copy=bool(own), centre=self._centre)
+        if added and own:
+            updated = stored[own] + added.update.detach()
+            part[own] = (updated if self._centre is None else updated - self._centre).to(self.dtype)
         return part
 
 
@@ -313,13 +323,18 @@ def _slices(count: int, size: int) -> list[slice]:
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
 
-def _padded_to_alignment(x: Tensor, dtype: torch.dtype, copy: bool = False) -> Tensor:
-    """Return `x` in `dtype`, and on CUDA with rows of zeros up to a multiple of `_ALIGNMENT`."""
-    if not x.is_cuda or len(x) % _ALIGNMENT == 0:
+def _padded_to_alignment(
+    x: Tensor, dtype: torch.dtype, copy: bool = False, centre: Tensor | None = None
+) -> Tensor:
+    """Return `x - centre` in `dtype`, and on CUDA with rows of zeros up to a multiple of `_ALIGNMENT`."""
+    spare = -len(x) % _ALIGNMENT if x.is_cuda else 0
+    if not spare and centre is None:
         return x.to(dtype, copy=copy)
-    longer = x.new_empty(len(x) + -len(x) % _ALIGNMENT, *x.shape[1:], dtype=dtype)
-    longer[: len(x)], longer[len(x) :] = x, 0
-    return longer
+    result = x.new_empty(len(x) + spare, *x.shape[1:], dtype=dtype)
+    for rows in _slices(len(x), len(x) if centre is None else rows_to_widen(x)):
+        result[rows] = x[rows] if centre is None else x[rows] - centre
+    result[len(x) :] = 0
+    return result
 
 
 def divergences(logits: Tensor, probabilities: Tensor, temperature: float) -> Tensor:

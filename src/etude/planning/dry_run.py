@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from etude.config.settings import Settings, with_settings
 from etude.distributed.context import DistributedContext
-from etude.distributed.device import configure_torch, find_device
+from etude.distributed.device import DTYPES, configure_torch, find_device
 from etude.distributed.parallelize import ParallelModel, repeated_blocks
 from etude.errors import EtudeError
 from etude.hf.backend.widened_weights import widen_in_passes
@@ -151,9 +151,10 @@ class DryRun:
         with silenced(), ExitStack() as stack:
             for block in repeated_blocks(objective):  # remove the wrappers that each `forward` gets
                 stack.callback(setattr, block, "forward", block.forward)
-            model = ParallelModel(objective, config, context, {})
+            dtype = DTYPES[self.machine.precision]
+            model = ParallelModel(objective, config, context, dtype, {})
             optimizer = (_NoUpdate if tracker else Optimizer)(objective, config.optim)
-            state = TrainState(objective, optimizer, config, context)
+            state = TrainState(objective, optimizer, config, context, dtype)
             state.progress = replace(phase.progress, epochs_begun=sys.maxsize)
             sizer = MicroBatchSizer(objective, config, context, phase.splits.tokens_per_example, record=None)
             length, stopwatch = RunLength(sys.maxsize, config.train.batch_size), Stopwatch(device)

@@ -14,6 +14,9 @@ from etude.config.schema import Config
 from etude.distributed.device import DTYPES, compute_dtype, find_device, free_memory, total_memory
 from etude.distributed.layouts import process_count
 from etude.errors import ConfigError
+from etude.objectives.base import Objective
+from etude.runs.checkpoint import Checkpoint
+from etude.training.state import training_dtype
 
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 # A CUDA device that is not here is taken for an H100 SXM.
@@ -52,11 +55,11 @@ class Machine:
     tflops: float | None  # of each device; None where it is to be measured
     precision: str
 
-    def for_model(self, precision: str, hidden: int) -> "Machine":
-        """Return it with the precision that a model of this hidden size trains in, which on a CPU varies."""
+    def for_run(self, objective: Objective[Any, Any], start: Checkpoint | None) -> "Machine":
+        """Return it with the precision that this run would train in, which on a CPU depends on the run."""
         if self.device != "cpu":
             return self
-        return replace(self, precision=_NAMES[compute_dtype(precision, torch.device("cpu"), hidden)])
+        return replace(self, precision=_NAMES[training_dtype(objective, torch.device("cpu"), start)])
 
     def memory_per_rank(self, ranks: int) -> int:
         """Return the device memory that each of so many ranks may use."""

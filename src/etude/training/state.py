@@ -102,6 +102,18 @@ class Progress:
         self.best_spreads = dict(scores.spreads)
 
 
+def training_dtype(
+    objective: Objective[Any, Any], device: torch.device, start: Checkpoint | None
+) -> torch.dtype:
+    """Return the dtype of a run's passes. With `auto`, one that has been in fp32 on a CPU stays so."""
+    precision = objective.setup.config.train.precision
+    before = start.value("environment", dict[str, Any]) if start else {}
+    was_in_fp32 = before.get("device") == "cpu" and before.get("precision", "float32") == "float32"
+    if precision == "auto" and device.type == "cpu" and was_in_fp32:
+        return torch.float32
+    return compute_dtype(precision, device, objective.setup.architecture.hidden)
+
+
 class TrainState:
     """A run's weights, optimizer, carry, loss scale and progress. `objective` is already on its device."""
 
@@ -111,13 +123,12 @@ class TrainState:
         optimizer: Optimizer,
         config: ResolvedConfig,
         context: DistributedContext,
+        dtype: torch.dtype,
     ) -> None:
         self.objective, self.optimizer, self.config, self.context = objective, optimizer, config, context
         self.carry = Carry(objective.initial_carry(), config.train.batch_size, context)
         self.progress = Progress()
-        self.dtype = compute_dtype(
-            config.train.precision, context.device, objective.setup.architecture.hidden
-        )
+        self.dtype = dtype
         # Held-out data gets the scores that `etude eval` and `predict` will give it.
         self.scoring_dtype = inference_dtype(config.train.precision, context.device)
         self.loss_scale = LossScale.starting(config.train.loss_scale if self.dtype == torch.float16 else 1.0)

@@ -36,7 +36,14 @@ from etude.training.evaluator import Evaluator, training_sources
 from etude.training.metrics import Stopwatch, deciding_metric, find_directions, prefix_keys, validation_cost
 from etude.training.micro_batch_size import MicroBatchSizer
 from etude.training.recorder import Recorder
-from etude.training.state import RunLength, TrainState, assign_weights, find_export_rounding, saved_tensors
+from etude.training.state import (
+    RunLength,
+    TrainState,
+    assign_weights,
+    find_export_rounding,
+    saved_tensors,
+    training_dtype,
+)
 from etude.training.step import TrainStep
 from etude.utils.logging import logger, silenced
 from etude.utils.metrics import MetricLogger
@@ -86,8 +93,9 @@ class Trainer:
         live = saved_tensors(objective)
         saved = checkpoint.check_fit("weights", live) if checkpoint else {}
         from_checkpoint = {live[name]: tensor.dtype for name, tensor in saved.items()}
-        model = ParallelModel(objective.train(), config, context, from_checkpoint)
-        state = TrainState(objective, Optimizer(objective, config.optim), config, context)
+        dtype = training_dtype(objective, context.device, checkpoint)
+        model = ParallelModel(objective.train(), config, context, dtype, from_checkpoint)
+        state = TrainState(objective, Optimizer(objective, config.optim), config, context, dtype)
         if checkpoint:
             state.load(checkpoint)
         self.progress = progress = state.progress = state.progress.enter_phase(phase)

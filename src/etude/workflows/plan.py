@@ -116,7 +116,6 @@ def _plan(recipe: Recipe, machine: Machine, overwrite: bool) -> Plan:
     resident = _IMPORTS_BYTES + max(0, resident_bytes() - before)
 
     config, objective = inputs.config, phases[0].objective
-    machine = machine.for_model(config.train.precision, objective.setup.architecture.hidden)
     if isinstance(network := objective.networks()["model"], HFModel):
         logger.info(network.describe_shortcuts(loaded=False))
     counts, asked = count_parameters(objective), Strategy.from_config(config, machine.processes)
@@ -128,6 +127,7 @@ def _plan(recipe: Recipe, machine: Machine, overwrite: bool) -> Plan:
         logger.warning(f"train.batch_size={rows} leaves {idle} without a row")
 
     checkpoint = start.parent.checkpoint if start.parent else start.job.start
+    machine = machine.for_run(objective, checkpoint)
     for phase in phases:
         inputs.expect_dtypes(phase.objective, checkpoint)
     dry_runs = [DryRun(phase, machine, inputs.fakes) for phase in phases]

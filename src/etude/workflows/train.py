@@ -22,7 +22,6 @@ from etude.data.audio.features import input_features
 from etude.data.io.cache import ChangeDetector
 from etude.distributed.context import DistributedContext
 from etude.distributed.device import (
-    compute_dtype,
     configure_torch,
     find_device,
     is_large_and_quantized,
@@ -47,7 +46,7 @@ from etude.runs.record import History, MetricsFiles
 from etude.runs.run_folder import RunFolder
 from etude.training.callbacks import Callback, build_callbacks
 from etude.training.micro_batch_size import explain_out_of_memory
-from etude.training.state import count_parameters, list_exports, write_export
+from etude.training.state import count_parameters, list_exports, training_dtype, write_export
 from etude.training.trainer import Trainer
 from etude.utils.files import PICTURES, atomic_folder, display_path, read_json_lines
 from etude.utils.formatting import format_count, format_number, to_one_line
@@ -218,7 +217,7 @@ def _train_once(recipe: Recipe, options: TrainOptions) -> RunResult:
         context.broadcast({"name": "train", "folder": str(folder.path), "job": job and _job_to_json(job)})
         if job is None:
             return _build_result(folder, folder.summary(), context)
-        logger.info(_describe_run(job.objective, folder, context))
+        logger.info(_describe_run(job, folder, context))
         loggers = _build_loggers(job.objective, folder, options.publish)
         history = History(folder.history_file)
         for message in warnings:
@@ -353,12 +352,11 @@ def _export(folder: RunFolder, objective: Objective[Any, Any], summary: Summary)
             write_run_card(path, folder, name, objective, summary)
 
 
-def _describe_run(objective: Objective[Any, Any], folder: RunFolder, context: DistributedContext) -> str:
+def _describe_run(job: Job, folder: RunFolder, context: DistributedContext) -> str:
     """Return the four lines that introduce a run."""
+    objective = job.objective
     config, architecture = objective.setup.config, objective.setup.architecture
-    dtype = str(compute_dtype(config.train.precision, context.device, architecture.hidden)).removeprefix(
-        "torch."
-    )
+    dtype = str(training_dtype(objective, context.device, job.start)).removeprefix("torch.")
     layout = describe_layout(config.parallel, context.world_size)
     each = "rows of up to" if objective.setup.corpus.has_rows else "x"
     unit = "frames" if architecture.audio else "tokens"

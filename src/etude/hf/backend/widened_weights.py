@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from etude.model.layers import Linear
+from etude.model.layers import Linear, OutputLayer
 from etude.model.networks import Network
 from etude.ops.linear import linear
 from etude.ops.storage import full_shape, is_compact, is_nf4, widen
@@ -144,7 +144,7 @@ def _wrap_modules(top: nn.Module, skipped: set[nn.Module]) -> None:
     for module in top.modules():
         if module in skipped or owners.isdisjoint(module.modules()) or "widens_weights" in vars(module):
             continue
-        is_linear = type(module).forward in (nn.Linear.forward, Linear.forward)
+        is_linear = type(module).forward in (nn.Linear.forward, Linear.forward, OutputLayer.forward)
         forward = partial(_run_linear, module) if is_linear else partial(scope.run, module.forward)
         vars(module).update(forward=update_wrapper(forward, module.forward), widens_weights=True)
 
