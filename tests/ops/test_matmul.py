@@ -104,7 +104,7 @@ def test_muon_gets_the_steps_of_batched_products(quick, shape, calls):
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("rows", [1, 7, 300])
 def test_a_frozen_weight_is_packed_once(stored, rows, calls):
-    weight, bias = torch.randn(70, 50).to(stored), torch.randn(70)
+    weight, bias = torch.nn.Parameter(torch.randn(70, 50).to(stored), requires_grad=False), torch.randn(70)
     pack_weights([weight], torch.float32, room=weight.numel() * 4)
     x = torch.randn(rows, 50, requires_grad=True)
     with torch.inference_mode():
@@ -117,7 +117,7 @@ def test_a_frozen_weight_is_packed_once(stored, rows, calls):
 @torch.no_grad()
 @pytest.mark.skipif(not products.cpu_has_bf16(), reason="needs bf16 instructions")
 def test_a_weight_packed_in_bf16_serves_only_under_autocast(calls):
-    x, weight, bias = torch.randn(7, 50), torch.randn(70, 50), torch.randn(70)
+    x, weight, bias = torch.randn(7, 50), torch.nn.Parameter(torch.randn(70, 50)), torch.randn(70)
     pack_weights([weight], torch.bfloat16, room=1e9)
     assert_near(linear(x, weight, bias), F.linear(x.double(), weight.double(), bias.double()))
     with torch.autocast("cpu"):
@@ -129,10 +129,12 @@ def test_a_weight_packed_in_bf16_serves_only_under_autocast(calls):
 def test_a_packed_weight_may_be_changed_copied_and_pickled():
     x, weight = torch.randn(7, 50), torch.nn.Parameter(torch.randn(70, 50))
     pack_weights([weight], torch.float32, room=1e9)
+    held = weight.data
     linear(x, weight, None)
     for change in (
         lambda: weight[3].mul_(2),
-        lambda: weight.data.mul_(2),
+        lambda: weight.data[5, 7].add_(1),
+        lambda: held[2, 3].add_(1),
         lambda: setattr(weight, "data", torch.randn(70, 50)),
     ):
         change()

@@ -15,6 +15,7 @@ from etude.model.layers import Embedding, Linear
 from etude.model.lazy_weights import Source, defer, get_source, has_source, read_stored, store_as, swap_values
 from etude.model.lora import base_parameters, is_transposed
 from etude.model.networks import Network
+from etude.ops.matmul import PackedParameter
 from etude.ops.storage import NF4_BLOCK, empty_nf4, full_shape, is_nf4, round_to_nf4
 from etude.utils.logging import logger
 
@@ -148,8 +149,10 @@ def _list_matrices(network: Network) -> Iterator[tuple[nn.Module, Tensor]]:
     for layer in (network.hf_model or network).modules():
         widens = network.hf_model is not None or isinstance(layer, Linear | Embedding | StackedLinear)
         for name, weight in layer.named_parameters(recurse=False) if widens and layer not in routers else ():
-            # A subclass of `Parameter` is the format of a model that was saved quantized.
-            is_plain = type(weight) is nn.Parameter and (weight.is_floating_point() or is_nf4(weight))
+            # Any other subclass of `Parameter` is the format of a model that was saved quantized.
+            is_plain = type(weight) in (nn.Parameter, PackedParameter) and (
+                weight.is_floating_point() or is_nf4(weight)
+            )
             if weight in base and is_plain and weight.ndim > 1 and "bias" not in name:
                 yield layer, weight
 

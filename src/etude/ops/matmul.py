@@ -12,16 +12,14 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from etude.ops.dispatch import eager_on_cpu, fake_pass
 
 _LEAST_WORK = 2**22  # multiply-adds: a call costs more in oneDNN than in MKL, and each new shape far more
 _LEAST_SIDE = 32  # MKL takes as long for a thinner matrix, such as one of LoRA's
 _LEAST_PACKED = 2**16  # values
-_SAMPLED_VALUES = 64
 _ROWS_HINT = 256  # for one row, oneDNN would leave the weight as it is
 
 
@@ -45,7 +43,7 @@ def cpu_has_bf16() -> bool:
 
 
 def _is_real_on_cpu(x: Tensor) -> bool:
-    return eager_on_cpu(x) and fake_pass.get() is None and type(x) in (Tensor, torch.nn.Parameter)
+    return eager_on_cpu(x) and fake_pass.get() is None and type(x) in (Tensor, nn.Parameter, PackedParameter)
 
 
 def suits_onednn(left: Tensor, columns: int) -> bool:
@@ -86,25 +84,33 @@ def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     return total.addmm_(left, right)
 
 
-class _PackedCopy:
-    """A weight in oneDNN's order. It is made at the first product, and again if the weight has changed."""
+class PackedParameter(nn.Parameter):
+    """A frozen matrix with a copy in oneDNN's order, which is made again whenever the matrix has changed."""
 
+    @property
+    def data(self) -> Tensor:
+        """Its values. Unlike PyTorch's own `data`, they count a write to them as a change of the matrix."""
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        vars(torch._C.TensorBase)["data"].__set__(self, values)
+
+
+class _PackedCopy:
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
-        self._values, self._sample, self._made_from = torch.empty(0), np.empty(0), (0, 0, b"")
+        self._values = self._original = torch.empty(0)
+        self._version = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Leave the values out of a pickle or a deep copy, which PyTorch cannot make of them."""
         return _PackedCopy, (self.dtype,)
 
     def of(self, weight: Tensor) -> Tensor:
-        # PyTorch does not count a write through `weight.data`, so some of the values are compared too.
-        identity = weight.data_ptr(), 0 if weight.is_inference() else weight._version
-        if (*identity, self._sample.tobytes()) != self._made_from:
-            words = weight.detach().flatten().view(torch.int16).numpy()
-            self._sample = words[:: len(words) // _SAMPLED_VALUES | 1]  # a view
-            self._values = torch.ops.mkldnn._reorder_linear_weight(weight.detach().to(self.dtype), _ROWS_HINT)
-            self._made_from = *identity, self._sample.tobytes()
+        if weight._version != self._version or weight.data_ptr() != self._original.data_ptr():
+            self._original, self._version = weight.detach(), weight._version
+            self._values = torch.ops.mkldnn._reorder_linear_weight(self._original.to(self.dtype), _ROWS_HINT)
         return self._values
 
 
@@ -117,15 +123,15 @@ def choose_packed(weights: Iterable[Tensor], dtype: torch.dtype, room: float) ->
 
 def pack_weights(weights: Iterable[Tensor], dtype: torch.dtype, room: float) -> None:
     """Have a CPU's products in `dtype` use packed copies of the matrices that `choose_packed` returns."""
-    for weight in choose_packed(filter(_is_real_on_cpu, weights), dtype, room):
-        vars(weight)["packed"] = _PackedCopy(dtype)
+    # PyTorch does not count the changes of a tensor that was made in inference mode.
+    tracked = (weight for weight in weights if _is_real_on_cpu(weight) and not weight.is_inference())
+    for weight in choose_packed(tracked, dtype, room):
+        weight.__class__, vars(weight)["packed"] = PackedParameter, _PackedCopy(dtype)
 
 
 def is_packed(weight: Tensor, dtype: torch.dtype) -> bool:
     """Return whether `packed_linear` can multiply inputs of this dtype by the weight."""
-    if not _is_real_on_cpu(weight):
-        return False
-    copy = getattr(weight, "packed", None)
+    copy = vars(weight).get("packed") if type(weight) is PackedParameter and _is_real_on_cpu(weight) else None
     return copy is not None and copy.dtype == dtype
 
 
