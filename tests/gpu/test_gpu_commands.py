@@ -208,7 +208,7 @@ def test_embed(base, on_both, recipe):
 
 
 @pytest.mark.parametrize("precision", ["auto", "fp16"])
-def test_the_commands_in_16_bits(base, tune, on_both, precision):
+def test_eval_generate_predict_and_embed_in_16_bits(base, tune, on_both, precision):
     texts, rows = write("texts.txt", "\n".join(stories(5))), task_rows.file_of("classify", 12, seed=1)
     on_both("embed", base("bert"), texts, "--output", "{device}.npy", precision=precision)
     assert 1e-5 < np.abs(np.load("cuda.npy") - np.load("cpu.npy")).max() < 0.1

@@ -165,7 +165,7 @@ def test_cached_generation_has_the_teacher_forced_logits(model, with_memory, rel
         seen.append(logits[0])
         return [next(written)]
 
-    monkeypatch.setattr("etude.inference.generate.Sampling.choose", choose)
+    monkeypatch.setattr("etude.inference.sampling.TokenSampler.choose", choose)
     model.generate("The [MASK] sees the [MASK] near [MASK].", max_new_tokens=3)
     parts = model.tokenizer.encode_pieces(["The", " sees the", " near", "."], [True] * 4)
     sample, spans = [marks.start, *parts[0]], []
@@ -311,7 +311,7 @@ def test_adjacent_fills_are_words_apart(base, tiny, monkeypatch):
     )
     model = etude.load(run, quiet=True)
     monkeypatch.setattr(
-        "etude.inference.generate.Sampling.choose", lambda *_: model.tokenizer.encode("the")[1:2]
+        "etude.inference.sampling.TokenSampler.choose", lambda *_: model.tokenizer.encode("the")[1:2]
     )
     assert model.generate("[MASK] [MASK] cat", max_new_tokens=1) == "the the cat"
 
