@@ -66,7 +66,7 @@ __all__ = [
 # OpenMP's idle threads spin for milliseconds, and beside a busy process they take the core from the thread
 # that they wait for. It reads this variable once, as PyTorch is imported, which none of the above does.
 if "OMP_WAIT_POLICY" not in os.environ:
-    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    os.environ.setdefault("GOMP_SPINCOUNT", "500")
 _WITH_TORCH = {"Model": "inference.model", "Plan": "planning.result", "RunResult": "workflows.train"}
 
 

@@ -75,7 +75,7 @@ def test_lora_with_shared_prefixes_and_packed_weights_resumes_exactly(precision,
 
 @pytest.mark.parametrize(
     ("given", "spins"),
-    [({}, "3000"), ({"GOMP_SPINCOUNT": "7"}, "7"), ({"OMP_WAIT_POLICY": "ACTIVE"}, "None")],
+    [({}, "500"), ({"GOMP_SPINCOUNT": "7"}, "7"), ({"OMP_WAIT_POLICY": "ACTIVE"}, "None")],
 )
 def test_importing_etude_shortens_openmps_spinning_unless_the_user_chose(given, spins):
     code = "import os, sys, etude; print(os.environ.get('GOMP_SPINCOUNT'), 'torch' in sys.modules)"
