@@ -67,6 +67,10 @@ __all__ = [
 # that they wait for. It reads this variable once, as PyTorch is imported, which none of the above does.
 if "OMP_WAIT_POLICY" not in os.environ:
     os.environ.setdefault("GOMP_SPINCOUNT", "500")
+# oneDNN and PyTorch's wrapper of it each keep 1,024 kernels, one for each shape. With rows of varied lengths
+# those are seldom used again, and they pin enough of the heap to double a small run's memory.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 _WITH_TORCH = {"Model": "inference.model", "Plan": "planning.result", "RunResult": "workflows.train"}
 
 
