@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 
 import torch
 
@@ -9,11 +10,25 @@ from etude.inference.decoding import build_decoder
 from etude.inference.precision import without_overflow_checks
 from etude.inference.sampling import TokenSampler
 from etude.inference.sequences import Generated
+from etude.model.layout import Layout
 from etude.model.networks import TokenPredictor
+from etude.tasks.replicas import in_lockstep
 
 _MOST_ROWS = {"cpu": 64, "mps": 64, "cuda": 256}  # with more, a token takes no less time
 # Beyond the first rows, another joins only if all of them together cannot grow past this many tokens.
 _FIRST_ROWS, _MOST_TOKENS = 32, 2**16
+
+
+def generating_own_rows(network: TokenPredictor) -> AbstractContextManager[None]:
+    """Return a context in which each replica may generate rows of its own, even if they share weights."""
+
+    @torch.no_grad()
+    def idle_pass() -> None:
+        token = torch.zeros(1, dtype=torch.long, device=network.device)
+        with without_overflow_checks():
+            network.logits(token, Layout.of([1], causal=True).to(network.device))
+
+    return in_lockstep(network.token_embedding, idle_pass)
 
 
 @torch.no_grad()

@@ -19,6 +19,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _ERRORS = ConfigError, DataError, ModelError, InputError
+_BUSY, _IDLE = b"1", b"0"
 
 
 class Replicas(NamedTuple):
@@ -122,6 +123,33 @@ def _read_results(parts: list[list[Item]], payloads: list[bytes]) -> Iterator[tu
             if error is not None:
                 raise _ERRORS[error](result)
             yield rows, result
+
+
+@contextmanager
+def in_lockstep(entry: torch.nn.Module, idle_pass: Callable[[], object]) -> Iterator[None]:
+    """Let replicas that share their weights make unequal numbers of passes in the block, as in generation.
+
+    Each pass calls the module `entry` once, before any collective. A replica that has left the block makes an
+    `idle_pass` for each one that another still makes.
+    """
+    replicas = _replicas.get() or Replicas()
+    if not replicas.share_weights or count_replicas() == 1:
+        yield
+        return
+
+    def announce(*_: object) -> None:
+        replicas.all_gather(_BUSY)
+
+    with entry.register_forward_pre_hook(announce):
+        yield
+    while _BUSY in replicas.all_gather(_IDLE):
+        with _set(_is_filler, True):
+            idle_pass()
+
+
+def on_every_rank(flag: bool) -> bool:
+    """Return whether all the ranks have this flag set."""
+    return all(own[0] for own in (_replicas.get() or Replicas()).all_gather(bytes([flag])))
 
 
 def gather_replicas(value: Result) -> list[Result]:

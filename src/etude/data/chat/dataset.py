@@ -1,11 +1,11 @@
-"""SFT data, where each row is a prompt with its completion or a conversation; and files of prompts."""
+"""Tables whose rows are conversations, or prompts with their completions; and files of prompts."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from etude.config.settings import Settings
 from etude.data.chat.messages import (
@@ -55,27 +55,37 @@ EXTRA_KEY = "objective.extra_column"
 Prompt = str | Conversation
 
 
-class ChatRecord(NamedTuple):
-    """One row of SFT data."""
+@dataclass(frozen=True)
+class ChatRecord:
+    """One row of conversations."""
 
     conversation: Conversation
     place: str  # in its file, for messages
     texts: list[str]  # by which rows are grouped for splitting
 
+    @property
+    def conversations(self) -> Sequence[Conversation]:
+        """All that the model reads of the row."""
+        return (self.conversation,)
 
-class ChatDatasetBuilder(RowDatasetBuilder[ChatRecord]):
-    """Builds a dataset of conversations."""
 
-    _records: list[ChatRecord]  # of every split, once the rows are read
+Record = TypeVar("Record", bound=ChatRecord)
+
+
+class ConversationBuilder(RowDatasetBuilder[Record]):
+    """The base class of the builders whose rows are conversations. It decides on the chat template."""
+
+    _records: list[Record]  # of every split, once the rows are read
 
     def fitted(self, tokenizer: Tokenizer) -> Tokenizer:
         """Set the stop tokens, and record whether the chat template is used: plain rows may go without."""
         chat, matcher = self.inferred_settings().get("objective.chat"), SpecialTokenMatcher(tokenizer)
         plain = [record for record in self._records if record.conversation.plain]
         # A template wrote the rows already if most look so. A few only quote its markers.
-        prompts = (record.conversation.until(-1).text for record in plain)
+        prompts = (without_last_answer(record.conversation).text for record in plain)
         templated = list(compress(plain, are_templated(tokenizer, prompts)))
-        ends = Counter(matcher.ending(record.conversation.messages[-1]["content"]) for record in plain)
+        answered = (record.conversation for record in plain if record.conversation.answers)
+        ends = Counter(matcher.ending(each.messages[-1]["content"]) for each in answered)
         end = max(ends, key=ends.__getitem__, default=None)
         mostly_templated = len(templated) > len(self._records) / 2
         if chat and mostly_templated:
@@ -97,7 +107,7 @@ class ChatDatasetBuilder(RowDatasetBuilder[ChatRecord]):
 
     def _allow_reasoning(self, tokenizer: Tokenizer) -> Tokenizer:
         """Turn reasoning on if the rows teach it, or a prompt that closes it would never let it begin."""
-        conversations = (record.conversation for record in self._records)
+        conversations = (each for record in self._records for each in record.conversations)
         if not any(has_reasoning(each.messages[index]) for each in conversations for index in each.answers):
             return tokenizer
         source = ChatTemplate(tokenizer).source_with_reasoning_enabled()
@@ -106,21 +116,34 @@ class ChatDatasetBuilder(RowDatasetBuilder[ChatRecord]):
         logger.info("The answers have reasoning, so the model's chat template turns it on by default")
         return tokenizer.with_settings(chat_template=source)
 
+    def _choose_chat(self, records: Sequence[ChatRecord], columns: "ChatColumns") -> bool | None:
+        """Return `objective.chat` as far as the rows decide it, which they do unless all are plain."""
+        structured = next((each for each in records if not each.conversation.plain), None)
+        chat: bool | None = self._options["chat"]
+        if structured and chat is False:
+            if columns.has_messages:
+                raise ConfigError(f"objective.chat=false, but {columns.prompt[0]!r} holds messages.")
+            if not columns.extras:
+                raise ConfigError(f"objective.chat=false, but {structured.place} holds messages.")
+            raise ConfigError(
+                f"objective.chat=false, but {structured.place} has {format_names(columns.extras)}, which "
+                f"only a chat template can write. {EXTRA_KEY}=[] trains without."
+            )
+        return True if structured else chat
+
+    def _texts(self, record: Record) -> Sequence[str]:
+        return record.texts
+
+
+class ChatDatasetBuilder(ConversationBuilder[ChatRecord]):
+    """Builds a dataset of conversations whose answers are to be learned."""
+
     def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[ChatRecord | None], Settings]:
         # A run whose stored options lack the key read no such column.
         extras = ColumnChoice(self._options.get("extra_column", []), EXTRA_KEY)
         columns = ChatColumns.find(rows, self._text, self._label, extras)
         records = [ChatRecord(columns.conversation(row), row.place, columns.texts(row)) for row in rows]
-        structured = next((each for each in records if not each.conversation.plain), None)
-        chat = self._options["chat"]
-        if structured and chat is False:
-            if columns.has_messages:
-                raise ConfigError(f"objective.chat=false, but {columns.prompt[0]!r} holds messages.")
-            raise ConfigError(
-                f"objective.chat=false, but {structured.place} has {format_names(columns.extras)}, which "
-                f"only a chat template can write. {EXTRA_KEY}=[] trains without."
-            )
-        chat = True if structured else chat
+        chat = self._choose_chat(records, columns)
         what = repr(columns.completion) if columns.completion else "the assistant's turns"
         how = ", through the chat template" if chat else ""
         logger.info(f"Reading {format_names(columns.prompt + columns.extras)} to predict {what}{how}")
@@ -130,15 +153,12 @@ class ChatDatasetBuilder(RowDatasetBuilder[ChatRecord]):
             EXTRA_KEY: columns.extras,
             "objective.chat": chat,
         }
-        usable = [each if _has_answer(each.conversation) else None for each in records]
+        usable = [each if has_answer(each.conversation) else None for each in records]
         self._records = [each for each in usable if each]
         return usable, found
 
-    def _texts(self, record: ChatRecord) -> Sequence[str]:
-        return record.texts
 
-
-def _has_answer(conversation: Conversation) -> bool:
+def has_answer(conversation: Conversation) -> bool:
     """Return whether any answer has text, or a third field: a tool call, reasoning, or a template's own."""
     answers = (conversation.messages[index] for index in conversation.answers)
     return any(answer["content"].strip() or len(answer) > 2 for answer in answers)
@@ -163,35 +183,56 @@ class ChatColumns:
         answers = find_columns(rows, completion, () if whole else _COMPLETIONS, columns.prompt)
         if len(answers) > 1 or not (answers or columns.has_messages):
             raise unclear_column_error(rows[0], "the completion", f"{completion.key} to one")
-        chosen = columns.extras if extras.columns is None else find_columns(rows, extras, ())
-        unknown = [name for name in chosen if not match_name(_EXTRAS, name)]
-        if unknown:
-            raise ConfigError(f"{extras.key} knows {format_names(_EXTRAS, 20)}, but not {unknown[0]!r}.")
-        chosen = [name for name in chosen if name not in answers]
-        return replace(columns, completion=answers[0] if answers else None, extras=chosen)
+        completing = replace(columns, completion=answers[0] if answers else None)
+        return completing.with_extras(rows, extras, answers)
 
     @classmethod
     def find_for_prompts(
-        cls, rows: Sequence[Row], prompt: ColumnChoice, also: Sequence[str] = ()
+        cls, rows: Sequence[Row], prompt: ColumnChoice, also: Sequence[str] = (), required: bool = True
     ) -> "ChatColumns":
         """Find every column but the completion. `also` gives further names that a prompt's may have."""
         found = find_columns(rows, prompt, (*_MESSAGES, *_PROMPTS, *also))
-        if not found:
+        if required and not found:
             raise unclear_column_error(rows[0], "the prompt or the messages", prompt.key)
-        items = as_list(rows[0].value(found[0])) if rows[0].has(found[0]) else None
-        has_messages = normalize_name(found[0]) in _MESSAGES or bool(items and isinstance(items[0], dict))
-        system = [] if prompt.names or has_messages else find_columns(rows, prompt, _SYSTEM)
+        has_messages = bool(found) and _holds_messages(rows[0], found[0])
+        system = [] if prompt.names or has_messages or not found else find_columns(rows, prompt, _SYSTEM)
         names = dict.fromkeys(name for row in rows for name in row.fields)
         extras = [name for name in names if match_name(_EXTRAS, name) and name not in (*system, *found)]
         extras = [name for name in extras if not _only_shares_name(rows, name)]
         return cls([*system, *found], None, has_messages, extras)
 
+    def with_extras(self, rows: Sequence[Row], extras: ColumnChoice, taken: Sequence[str]) -> "ChatColumns":
+        """Return the columns with the extras that the user chose, if any, and without those `taken`."""
+        chosen = self.extras if extras.columns is None else find_columns(rows, extras, ())
+        if unknown := [name for name in chosen if not match_name(_EXTRAS, name)]:
+            raise ConfigError(f"{extras.key} knows {format_names(_EXTRAS, 20)}, but not {unknown[0]!r}.")
+        return replace(self, extras=[name for name in chosen if name not in taken])
+
+    def without_answer_extras(self) -> "ChatColumns":
+        """Return the columns without the extras that belong to one answer, such as its reasoning."""
+        of_answers = (*REASONING_FIELDS, _DESIRABLE)
+        return replace(self, extras=[name for name in self.extras if not match_name(of_answers, name)])
+
+    @property
+    def question(self) -> list[str]:
+        """The prompt's columns but for its system message."""
+        return [name for name in self.prompt if not match_name(_SYSTEM, name)]
+
+    def for_row(self, row: Row) -> "ChatColumns":
+        """Return the columns for a row of a table in which some prompts are texts, and others messages."""
+        has_messages = len(self.prompt) == 1 and _holds_messages(row, self.prompt[0])
+        return replace(self, has_messages=has_messages)
+
     def conversation(self, row: Row) -> Conversation:
         """Read a row as a conversation."""
-        prompt, completion = self._prompt(row), self._completion(row)
+        prompt, completion = Conversation(self.read_prompt(row)), self._completion(row)
         if self.has_messages and completion:  # only the completion is learned
-            prompt = [{**each, "weight": 0} if each["role"] == "assistant" else each for each in prompt]
-        conversation = Conversation(prompt + completion, plain=not self.has_messages and len(completion) < 2)
+            prompt = prompt.as_prompt()
+        is_plain = not self.has_messages and len(completion) < 2
+        return self.add_extras(Conversation(prompt.messages + completion, plain=is_plain), row)
+
+    def add_extras(self, conversation: Conversation, row: Row) -> Conversation:
+        """Return the conversation with what the row's extra columns hold."""
         for name in self.extras:
             if row.has(name) and not _is_empty(row.value(name)):
                 try:
@@ -204,14 +245,15 @@ class ChatColumns:
     def texts(self, row: Row) -> list[str]:
         """Return what the prompt and completion say, as the file has it. Equal rows stay in one split."""
         if not self.has_messages:
-            return [message["content"] for message in self._prompt(row) + self._completion(row)]
+            return [message["content"] for message in self.read_prompt(row) + self._completion(row)]
         items = row.items(self.prompt[0])
         contents = (item.get("content", item.get("value")) for item in items + self._completion(row))
         return [
             row.as_text(each, "content") if isinstance(each, str | None) else str(each) for each in contents
         ]
 
-    def _prompt(self, row: Row) -> list[Message]:
+    def read_prompt(self, row: Row) -> list[Message]:
+        """Read the prompt's own columns as messages."""
         if self.has_messages:
             return _read_messages(row, self.prompt[0])
         present = [name for name in self.prompt if row.has(name)] or self.prompt
@@ -223,15 +265,30 @@ class ChatColumns:
     def _completion(self, row: Row) -> list[Message]:
         if self.completion is None:
             return []
-        value = row.value(self.completion)
-        items = as_list(value) if self.has_messages else None
-        if items and all(isinstance(item, Mapping) and {"role", "from"} & item.keys() for item in items):
-            return _read_messages(row, self.completion)
-        text = str(value) if isinstance(value, int | float) else row.text(self.completion)
-        return [{"role": "assistant", "content": text}]
+        answer = read_answer(row, self.completion) if self.has_messages else _read_text(row, self.completion)
+        return [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer
 
     def _ends_with_answer(self, row: Row) -> bool:
-        return self._prompt(row)[-1]["role"] == "assistant"
+        return self.read_prompt(row)[-1]["role"] == "assistant"
+
+
+def read_answer(row: Row, column: str) -> str | list[Message]:
+    """Read a cell that holds an answer: a text, a message, or a list of messages."""
+    value = row.value(column)
+    items = [value] if isinstance(value, Mapping) else as_list(value)
+    if items and all(isinstance(item, Mapping) and {"role", "from"} & item.keys() for item in items):
+        return [read_message(item, row) for item in items]
+    return _read_text(row, column)
+
+
+def _read_text(row: Row, column: str) -> str:
+    value = row.value(column)
+    return str(value) if isinstance(value, int | float) else row.text(column)
+
+
+def _holds_messages(row: Row, column: str) -> bool:
+    items = as_list(row.value(column)) if row.has(column) else None
+    return normalize_name(column) in _MESSAGES or bool(items and isinstance(items[0], dict))
 
 
 def _read_messages(row: Row, column: str) -> list[Message]:
@@ -347,7 +404,11 @@ def row_to_prompt(row: Row) -> Conversation:
     """Read a row as training does, and cut it before its last answer."""
     choice = ColumnChoice(None, "a column's name to `prompt`")
     columns = ChatColumns.find_for_prompts([row], choice, _OTHER_PROMPTS)
-    conversation = columns.conversation(row)
+    return without_last_answer(columns.conversation(row))
+
+
+def without_last_answer(conversation: Conversation) -> Conversation:
+    """Return the conversation up to its last message, if that is an answer, and else all of it."""
     answered = len(conversation.messages) > 1 and conversation.messages[-1]["role"] == "assistant"
     return conversation.until(-1) if answered else conversation
 

@@ -57,6 +57,11 @@ class Conversation:
         """Return the conversation with this message appended."""
         return replace(self, messages=[*self.messages, message])
 
+    def as_prompt(self) -> "Conversation":
+        """Return the conversation with the answers that it has so far marked as read, and not learned."""
+        read = [{**each, "weight": 0} if each["role"] == "assistant" else each for each in self.messages]
+        return replace(self, messages=read)
+
     def map_strings(self, change: Callable[[str], str]) -> "Conversation":
         """Return the conversation with `change` applied to every string in it, however deep."""
 

@@ -103,7 +103,11 @@ class RowDatasetBuilder(DatasetBuilder, Generic[Record]):
 
     @abstractmethod
     def _texts(self, record: Record) -> Sequence[str]:
-        """Return the record's texts, on which a tokenizer is trained and by which duplicates are found."""
+        """Return the record's texts, on which a tokenizer is trained."""
+
+    def _identifying_texts(self, record: Record) -> Sequence[str]:
+        """Return the texts by which rows count as duplicates, and so stay in one split."""
+        return self._texts(record)
 
     def _stratum(self, record: Record) -> Hashable:
         """Return the record's stratum. Each stratum is held out in proportion to its size."""
@@ -260,7 +264,7 @@ class RowDatasetBuilder(DatasetBuilder, Generic[Record]):
 
     def _stripped_text(self, record: Record) -> str:
         """Return the row's text in a form that ignores the spaces around it."""
-        return "\0".join(text.strip() for text in self._texts(record))
+        return "\0".join(text.strip() for text in self._identifying_texts(record))
 
 
 def _keys(texts: Iterable[str]) -> Keys:

@@ -3,12 +3,10 @@
 The prompts are read but not predicted. An infilling model writes its answer into one long blank.
 """
 
-import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from heapq import nlargest
 from typing import NamedTuple
 
 import numpy as np
@@ -16,35 +14,27 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from etude.config.schema import Config, ObjectiveConfig
+from etude.config.schema import Config
 from etude.config.settings import Settings
 from etude.data.chat.dataset import ChatDatasetBuilder, ChatRecord
-from etude.data.chat.encode import ChatEncoder, EncodedChat, TokenSequence
-from etude.data.chat.messages import Conversation
 from etude.data.chat.template import TUNED_ON_CHAT, ChatTemplate
 from etude.data.collate import ScoredInputs
-from etude.data.labelled.dataset import RowDataset
 from etude.data.sampler import Splits
-from etude.data.text.encode import SpecialTokenMatcher, encode_after
 from etude.data.text.masking import InfillTokens
 from etude.data.text.tokenizer import Tokenizer
-from etude.errors import ConfigError, DataError, ModelError
+from etude.errors import ConfigError, ModelError
 from etude.evaluation.perplexity import to_perplexity
 from etude.hf.import_model import SavedModel
 from etude.hf.pretrained import Pretrained
-from etude.model.config import TransformerConfig
 from etude.model.networks import CausalLM, InfillingLM
 from etude.objectives.base import Batch, Output, Tensors
-from etude.objectives.finetune.base import TaskObjective, count_truncated, truncation_metrics
+from etude.objectives.finetune.base import count_truncated, truncation_metrics
+from etude.objectives.finetune.chat import ChatObjective, naming_row, with_progress
 from etude.objectives.illustration import Illustration, scored_pieces
 from etude.objectives.setup import Setup, Unigram
-from etude.utils.logging import logger, report_progress
+from etude.utils.logging import logger
 from etude.utils.rng import Stream
 
-_MAX_DEFAULT_SEQ_LEN = 16384  # beyond this, one stray row could decide how much memory a run needs
-_MEASURED_ROWS = 16
-_TEMPLATE_TOKENS = 512  # about the most that a template adds of its own, such as a default system message
-_ROWS_PER_REPORT = 256
 _NEGLIGIBLE = 0.05  # of the median norm of an embedding's rows
 _ROWS_AT_ONCE = 4096
 
@@ -70,46 +60,19 @@ class InstructBatch(Batch):
     truncated: Tensor
 
 
-class Instruct(TaskObjective[ChatRecord, Example, InstructBatch]):
+class Instruct(ChatObjective[ChatRecord, Example, InstructBatch]):
     """Trains a language model to answer, on chats or on prompts and completions."""
 
     Files = ChatDatasetBuilder
-    default_seq_len = 2048
-    default_batch_size = 8
-    default_steps = 100
-    prepares = True  # so that `etude prepare` checks the rows against the template
     baseline_name = Unigram.description
-
-    class Options(ObjectiveConfig):
-        chat: bool | None = None
-        """Write rows with the tokenizer's chat template. Default: on for messages, and for a prompt and a
-        completion if the model is tuned on chat. If off, the two are joined as they are."""
-        extra_column: list[str] | None = None
-        """The other columns that belong to a row's conversation. Default: whichever the table has of system,
-        history, tools, documents, reasoning and chat_template_kwargs."""
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.chats = bool(setup.options.chat)
         self.marks = InfillTokens.of(self.tokenizer) if setup.architecture.span_positions else None
         if self.marks and self.chats:
             raise ConfigError("An infilling model learns from prompts and completions, and cannot chat.")
         self.model = setup.main_network(InfillingLM if self.marks else CausalLM)
-        # A compiled block takes only the masks that it has kernels for.
-        self._shares_prefixes = self.model.capabilities.shared_prefixes and not setup.config.train.compile
-        self._matcher = SpecialTokenMatcher(self.tokenizer)
         self._counts = Counter[str]()  # what `examples` has met, over all the splits
-
-    @classmethod
-    def length_defaults(
-        cls, config: Config, architecture: TransformerConfig, data: RowDataset[ChatRecord]
-    ) -> tuple[Settings, float]:
-        """Make a sequence as long as the rows need, since an answer that is cut never learns to end."""
-        settings, epochs = super().length_defaults(config, architecture, data)
-        needed = 1 << (_estimate_longest_row(data) - 1).bit_length()
-        seq_len = min(max(cls.default_seq_len, needed), _MAX_DEFAULT_SEQ_LEN, architecture.context)
-        chat = bool(data.tokenizer.settings.get(TUNED_ON_CHAT))  # as `ChatDatasetBuilder.fitted` decided
-        return settings | {"data.seq_len": seq_len, "objective.chat": chat}, epochs
 
     def splits(self) -> Splits[Example]:
         return self._checked_splits
@@ -140,11 +103,9 @@ class Instruct(TaskObjective[ChatRecord, Example, InstructBatch]):
         examples, limit = [], self.setup.seq_len + (0 if self.marks else 1)
         unknown = self.tokenizer.special_id("unk")
         unknown = None if unknown in self.tokenizer.stop_ids + self.tokenizer.affixes[0] else unknown
-        for done, record in enumerate(records, start=1):
-            try:
-                sequences, answers = self._encode(record.conversation, limit)
-            except DataError as error:
-                raise DataError(f"{record.place}: {str(error).rstrip('.')}.") from None
+        for record in with_progress(records):
+            with naming_row(record):
+                sequences, answers = self.encoder.encode(record.conversation, limit)
             left_out = len(record.conversation.answers) - answers
             for ids, scored in sequences:
                 cut = len(ids) > limit or (left_out > 0 and ids is sequences[-1].ids)
@@ -155,30 +116,7 @@ class Instruct(TaskObjective[ChatRecord, Example, InstructBatch]):
                 else {"rows left out": 1}
             )
             self._counts["unknown"] += unknown is not None and any(unknown in ids for ids, _ in sequences)
-            if done % _ROWS_PER_REPORT == 0 or done == len(records) > _ROWS_PER_REPORT:
-                report_progress("Checking rows", done, len(records))
         return examples
-
-    def _encode(self, conversation: Conversation, limit: int) -> EncodedChat:
-        if self.chats:
-            return self._chat.encode(conversation, limit)
-        tokenizer, matcher = self.tokenizer, self._matcher
-        prompt, completion = conversation.until(-1).text, conversation.messages[-1]["content"]
-        head = matcher.encode_prompt(prompt)[: -1 if self.marks else None] or [tokenizer.start_id]
-        if len(head) >= limit:
-            return EncodedChat([], 0)
-        if matcher.ends(completion):
-            tail = encode_after(tokenizer.backend, prompt, completion.rstrip())
-        else:  # unless a template wrote the row, a special token in it is only quoted
-            backend = tokenizer.backend if matcher.begins(prompt) else tokenizer.literal
-            tail = encode_after(backend, prompt, completion)
-        if not (tail and tail[-1] in (tokenizer.end_id, *tokenizer.stop_ids)):
-            tail.append(tokenizer.end_id)
-        return EncodedChat([TokenSequence(head + tail, [False] * len(head) + [True] * len(tail))], 1)
-
-    @cached_property
-    def _chat(self) -> ChatEncoder:
-        return ChatEncoder(self.tokenizer)
 
     def collate(self, examples: Sequence[Example], streams: Sequence[Stream]) -> InstructBatch:
         inputs = self._inputs(examples)
@@ -191,7 +129,7 @@ class Instruct(TaskObjective[ChatRecord, Example, InstructBatch]):
             build = self.marks.build_continuation
             return ScoredInputs.of([build(each.ids.tolist(), int(each.scored.sum())) for each in examples])
         ids, scored, _ = zip(*examples, strict=True)
-        return ScoredInputs.causal(ids, scored, self._shares_prefixes)
+        return ScoredInputs.causal(ids, scored, self.shares_prefixes)
 
     def forward(self, batch: InstructBatch, carried: Tensors) -> Output:
         inputs = batch.inputs
@@ -214,14 +152,6 @@ class Instruct(TaskObjective[ChatRecord, Example, InstructBatch]):
     def illustrate(self, example: Example, stream: Stream) -> Illustration:
         pieces = scored_pieces(self.tokenizer, self.collate([example], [stream]).inputs)
         return Illustration(pieces, "The model learns to write the marked answer, and only reads the rest.")
-
-
-def _estimate_longest_row(data: RowDataset[ChatRecord]) -> int:
-    """Overestimate the longest row's tokens. The keys of its JSON stand in for the template's markers."""
-    records = (record for sources in data.splits.values() for source in sources.values() for record in source)
-    texts = (json.dumps(vars(record.conversation), ensure_ascii=False, default=str) for record in records)
-    longest = [text[: 16 * _MAX_DEFAULT_SEQ_LEN] for text in nlargest(_MEASURED_ROWS, texts, key=len)]
-    return max(map(len, data.tokenizer.encode_pieces(longest))) + _TEMPLATE_TOKENS
 
 
 def train_tokens_defaults(config: Config, tokenizer: Tokenizer, saved: SavedModel) -> Settings:

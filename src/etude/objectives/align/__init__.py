@@ -1,0 +1,1 @@
+"""Post-training: learning from preferences, and from rewards for the model's own answers."""
