@@ -175,12 +175,20 @@ class ChatColumns:
 
     @classmethod
     def find(
-        cls, rows: Sequence[Row], prompt: ColumnChoice, completion: ColumnChoice, extras: ColumnChoice
+        cls,
+        rows: Sequence[Row],
+        prompt: ColumnChoice,
+        completion: ColumnChoice,
+        extras: ColumnChoice,
+        also: Sequence[str] = (),
     ) -> "ChatColumns":
-        """Find the columns of training data: those that the user chose, or else those with standard names."""
+        """Find the columns of training data: those that the user chose, or else those with standard names.
+
+        `also` gives further names that the completion's may have.
+        """
         columns = cls.find_for_prompts(rows, prompt)
         whole = normalize_name(columns.prompt[0]) in _MESSAGES and any(map(columns._ends_with_answer, rows))
-        answers = find_columns(rows, completion, () if whole else _COMPLETIONS, columns.prompt)
+        answers = find_columns(rows, completion, () if whole else (*_COMPLETIONS, *also), columns.prompt)
         if len(answers) > 1 or not (answers or columns.has_messages):
             raise unclear_column_error(rows[0], "the completion", f"{completion.key} to one")
         completing = replace(columns, completion=answers[0] if answers else None)

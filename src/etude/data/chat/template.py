@@ -34,7 +34,7 @@ _DATE_MACRO = (
     "{% set date.text = date.text.replace(directive, value) %}{% endfor %}{{ date.text }}{% endmacro %}\n"
 )
 _ANY_ID, _SHORT_ID = ".+", "[a-zA-Z0-9]{9}"  # patterns of a tool call's id; Mistral takes only the second
-_THINKING_SWITCHES = ("enable_thinking", "thinking")  # the variables that turn reasoning on
+THINKING_SWITCHES = ("enable_thinking", "thinking")  # the variables that turn reasoning on
 
 # Probes are made of marker words that no template prints by itself.
 _QUESTION: Message = {"role": "user", "content": "ProbeQuestion"}
@@ -165,7 +165,7 @@ class ChatTemplate:
             text = self._probe([_QUESTION], generation_prompt=True, options=options)
             return text.rpartition("ProbeQuestion")[2]
 
-        for name in _THINKING_SWITCHES:
+        for name in THINKING_SWITCHES:
             switched = opening(**{name: True})
             if switched and not switched.startswith(opening()):
                 default = f"{{% if {name} is not defined %}}{{% set {name} = true %}}{{% endif %}}\n"

@@ -139,6 +139,14 @@ class Row:
         """Return an error that names this row's place."""
         return DataError(f"{self.place}: {problem}.")
 
+    @contextmanager
+    def naming_errors(self) -> Iterator[None]:
+        """Put this row's place before the message of any `DataError` in the block."""
+        try:
+            yield
+        except DataError as error:
+            raise self.error(str(error).rstrip(".")) from None
+
 
 def as_list(value: Any) -> list[Any] | None:
     """Return a list, or the one that a cell spells as JSON or Python does, or else None."""
