@@ -66,6 +66,7 @@ def _tables():
     write("dev.tsv", "sentence\tlabel\n" + "".join(f"{text}\t{int(good)}\n" for text, good in reviews[:8]))
     write_rows("pairs.jsonl", [{"a": text, "b": "a pet", "label": good} for text, good in reviews])
     write_rows("rows.jsonl", task_rows.instruct(40))
+    write_rows("held-out-rows.jsonl", task_rows.instruct(4, seed=1))
     write_rows("chats.jsonl", task_rows.chat(40))
     write_rows("piqa_dev.jsonl", task_rows.choice(4))
 

@@ -91,7 +91,7 @@ etude prepare: ''
 etude eval: --limit --output --text-column --label-column --choice-column --audio-column --context --stride --wikitext
   --scoring --pattern --label-words --shots --shots-from --seed --fit-on --layer --per-frame --window --hidden --tensor
   --json --answers-from --encoding --rope-factor --rope-theta --quantize --precision --mask-probability --generator
-  --processes
+  --processes --chat --max-new-tokens
 etude generate: --prompt --input --interactive --chat --max-new-tokens --temperature --top-k --top-p --repetition-penalty
   --stop --samples --seed --tensor --json --encoding --quantize --precision
 etude predict: --output --text-column --choice-column --audio-column --encoding --quantize --precision --processes
@@ -104,7 +104,7 @@ etude report: --output
 etude recipes: --schema
 recipes: bert choice classify cloze debias distill electra finetune glm gpt gpt2 instruct mockingjay supernet tag
   tera xl
-tasks: perplexity masked lambada choice classify tag seat crows probe
+tasks: perplexity masked lambada choice classify tag seat crows probe answers
 keys: out seed phases callbacks data.train data.valid data.test data.seq_len data.text_column data.audio_column
   data.label_column data.group_column data.documents data.packing data.isolate_documents data.long_recordings data.cache_features
   data.split_seed data.confidential data.cache tokenizer.pretrained tokenizer.kind tokenizer.lowercase tokenizer.vocab_size

@@ -276,6 +276,17 @@ def eval_command(
             help="masked: what replaces tokens for ELECTRA to find, or `uniform`. Default: its run's own.",
         ),
     ] = None,
+    chat: Annotated[
+        bool | None,
+        Option(
+            "--chat/--no-chat",
+            help="answers: a prompt is a user's message, for the template. Default: on for a chat model.",
+        ),
+    ] = None,
+    max_new_tokens: Annotated[
+        int | None,
+        Option(help="answers: the longest answer. Default: twice the longest reference, and at least 32."),
+    ] = None,
     scoring: Annotated[
         str, Option(metavar="sum|normalised|passage", help="choice: how a language model scores each.")
     ] = "sum",

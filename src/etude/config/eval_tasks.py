@@ -13,6 +13,7 @@ from etude.config.fields import LocalPath, ModelName, Section
 
 _FORMS = "should give a task and its data, as in 'lambada test.jsonl' or {task: lambada, data: test.jsonl}"
 _PATH_OPTIONS = {"shots_from": LocalPath, "fit_on": LocalPath, "generator": ModelName}
+_PAIRED_SWITCHES = {"--chat": "chat=true", "--no-chat": "chat=false"}
 
 
 class EvalTaskConfig(Section):
@@ -46,6 +47,7 @@ def _parse_words(text: str) -> dict[str, Any]:
     given: dict[str, list[Any]] = {"task": [words.pop(0)], "data": [words.pop(0)]}
     while words:
         word = words.pop(0)
+        word = _PAIRED_SWITCHES.get(word, word)
         key, equals, value = word.removeprefix("--").partition("=")
         if not (equals or word.startswith("--")):
             raise ValueError(f"{word} is no option. Write one as --shots 5, and quote a path with spaces")

@@ -39,6 +39,7 @@ EVAL_TASKS = {
         counts_unknown=True,
     ),
     "lambada": EvalTask("perplexity:evaluate_lambada"),
+    "answers": EvalTask("answers:evaluate_answers", ("label_column", "chat", "max_new_tokens")),
     "choice": EvalTask(
         "classify:evaluate_choice", ("label_column", "choice_column", "answers_from", "scoring", *_SHOTS)
     ),
@@ -73,6 +74,8 @@ class EvalOptions:
     wikitext: bool = False
     mask_probability: float | None = None
     generator: str | None = None
+    chat: bool | None = None
+    max_new_tokens: int | None = None
     scoring: str = "sum"
     pattern: str | None = None
     label_words: Mapping[str, str] | None = None
@@ -97,6 +100,8 @@ class EvalOptions:
                 raise ConfigError(f"--{field.name.replace('_', '-')} is for {owners}, not for {task}.")
         if self.limit is not None and self.limit < 1:
             raise ConfigError(f"limit is {self.limit}, but should be at least 1.")
+        if self.max_new_tokens is not None and self.max_new_tokens < 1:
+            raise ConfigError(f"--max-new-tokens is {self.max_new_tokens}, but should be at least 1.")
         if self.mask_probability is not None and not 0 < self.mask_probability < 1:
             raise ConfigError(
                 f"--mask-probability is {self.mask_probability}, but should be between 0 and 1."

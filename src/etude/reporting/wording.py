@@ -79,7 +79,8 @@ def _join_with_and(words: Sequence[str], left_out: int) -> str:
 
 def to_title(name: str) -> str:
     """Return a metric's name as words, as in `macro F1`."""
-    return re.sub(r"\b(f1|auc|rmse|mae|r2|kl|seat)\b", lambda word: word[0].upper(), name.replace("_", " "))
+    words = name.replace("rouge_l", "ROUGE-L").replace("chrf", "chrF").replace("_", " ")
+    return re.sub(r"\b(f1|auc|rmse|mae|r2|kl|seat|bleu)\b", lambda word: word[0].upper(), words)
 
 
 def task_title(name: str) -> str:
