@@ -66,6 +66,15 @@ def chat(count=300, seed=0):
     ]
 
 
+def preferences(count=300, seed=0):
+    """The chosen answer is the animal's kind, and the rejected one a place. Either may be the longer."""
+    draw = random.Random(seed)
+    return [
+        {"prompt": row["prompt"], "chosen": row["completion"], "rejected": f" {draw.choice(PLACES)}"}
+        for row in instruct(count, seed + 1)
+    ]
+
+
 def word_lists():
     """For debiasing the stories."""
     lists = {"pets": "cat\ndog\n", "birds": "heron\nwren\n", "places": "\n".join(PLACES)}
