@@ -42,6 +42,10 @@ _PROMPTS = (
 )
 _OTHER_PROMPTS = ("text", "question_text")  # only in a file of prompts
 _COMPLETIONS = ("completion", "response", "output", "answer", "target")
+PAIRED_ANSWERS = (  # of preference data: the chosen answer's column, and then the rejected one's
+    *("chosen rejected", "preferred_output non_preferred_output", "chosen_response rejected_response"),
+    *("response_chosen response_rejected", "response_j response_k"),
+)
 _TOOLS = ("tools", "functions")
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 _DESIRABLE = "label"  # true or false, in preference data that has one answer a row
@@ -141,7 +145,15 @@ class ChatDatasetBuilder(ConversationBuilder[ChatRecord]):
     def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[ChatRecord | None], Settings]:
         # A run whose stored options lack the key read no such column.
         extras = ColumnChoice(self._options.get("extra_column", []), EXTRA_KEY)
-        columns = ChatColumns.find(rows, self._text, self._label, extras)
+        try:
+            columns = ChatColumns.find(rows, self._text, self._label, extras)
+        except DataError:
+            if self._label.names or not (pair := find_columns(rows, self._label, PAIRED_ANSWERS)):
+                raise
+            raise DataError(
+                f"{rows[0].path} has pairs of answers, which the dpo and reward recipes train on. To learn "
+                f"the better answers alone, give their prompts a column and set {self._label.key}={pair[0]}."
+            ) from None
         records = [ChatRecord(columns.conversation(row), row.place, columns.texts(row)) for row in rows]
         chat = self._choose_chat(records, columns)
         what = repr(columns.completion) if columns.completion else "the assistant's turns"

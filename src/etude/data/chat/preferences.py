@@ -7,30 +7,30 @@ begin with, or both. OpenAI's format keeps it under `input`, with its tools.
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import compress, takewhile
 from operator import eq
 
 from etude.config.settings import Settings
 from etude.data.chat.dataset import (
     EXTRA_KEY,
+    PAIRED_ANSWERS,
     ChatColumns,
     ChatRecord,
     ConversationBuilder,
     has_answer,
     read_answer,
 )
-from etude.data.chat.messages import Conversation, Message, to_conversation
+from etude.data.chat.messages import Conversation, Message, parse_json_cell, read_message, to_conversation
 from etude.data.io.columns import ColumnChoice, find_columns, unclear_column_error
-from etude.data.io.rows import Row, format_names, is_blank
-from etude.errors import ConfigError
+from etude.data.io.rows import Row, as_list, format_names, is_blank, quote_value
+from etude.errors import DataError
 from etude.utils.logging import logger
 from etude.utils.sequences import common_prefix_length
 
-# Names with a space between them are the chosen answer's column and the rejected one's.
-_ANSWERS = (
-    *("chosen rejected", "preferred_output non_preferred_output", "chosen_response rejected_response"),
-    *("response_chosen response_rejected", "response_j response_k"),
-)
+# The start of a message or a list of them, as JSON or Python writes it.
+_MESSAGE_TEXT = re.compile(r"""\s*\[?\s*\{\s*['"](role|from|content|value)['"]\s*:""")
+_SPEAKER = re.compile(r"""['"](role|from)['"]\s*:\s*['"](system|user|human|assistant|gpt)['"]""")
+UNUSABLE = "two equal answers or an empty one"  # what a row has that is no pair
 _WORD_AND_SPACE = re.compile(r"\A\w*\s*")
 _SENTENCE_ENDS = ".?!:\n。？！："
 
@@ -55,7 +55,7 @@ class PreferenceRecord(ChatRecord):
 class PreferenceDatasetBuilder(ConversationBuilder[PreferenceRecord]):
     """Builds a dataset of pairs of answers. Rows with the same prompt stay in one split."""
 
-    _unusable_reason = "two equal answers or an empty one"
+    _unusable_reason = UNUSABLE
 
     def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[PreferenceRecord | None], Settings]:
         rows = list(map(unpack_input, rows))
@@ -64,13 +64,9 @@ class PreferenceDatasetBuilder(ConversationBuilder[PreferenceRecord]):
         records = [columns.read(row) for row in rows]
         self._records = [record for record in records if record]
         chat = self._choose_chat(self._records, columns.prompt)
-        if bare := next((row for row in rows if columns.is_bare_text(row)), None):
+        if bare := next(filter(columns.is_bare_text, compress(rows, records)), None):
             if chat:
-                raise ConfigError(
-                    f"{bare.place} has two plain texts and no prompt, so a chat template cannot tell what "
-                    "the user said. Give the prompt a column, or train on such rows alone, without "
-                    "objective.chat."
-                )
+                raise bare_text_error(bare)
             chat = False
         read = columns.prompt.prompt + columns.prompt.extras
         prompt = format_names(read) if columns.prompt.prompt else "what they begin with"
@@ -81,6 +77,10 @@ class PreferenceDatasetBuilder(ConversationBuilder[PreferenceRecord]):
             EXTRA_KEY: columns.prompt.extras,
             "objective.chat": chat,
         }
+
+    def _warn_of_unread_texts(self, rows: Sequence[Row], settings: Settings) -> None:
+        # A column of `messages` that is not read is a copy of the chosen conversation.
+        super()._warn_of_unread_texts(list(map(unpack_input, rows)), settings | {"copied_column": "messages"})
 
     def _texts(self, record: PreferenceRecord) -> Sequence[str]:
         return [record.conversation.text, record.answer_texts()[1]]
@@ -102,20 +102,23 @@ class PreferenceColumns:
         cls, rows: Sequence[Row], prompt: ColumnChoice, answers: ColumnChoice, extras: ColumnChoice
     ) -> "PreferenceColumns":
         """Find the columns that the user chose, or else those with standard names."""
-        found = find_columns(rows, answers, _ANSWERS)
+        found = find_columns(rows, answers, PAIRED_ANSWERS)
         if len(found) != 2:
             remedy = f"{answers.key} to those two, the chosen one first"
             raise unclear_column_error(rows[0], "the chosen and the rejected answer", remedy)
+        if any(message["role"] == "user" for message in _as_messages(_read_answer(rows[0], found[0]))):
+            prompt = prompt.with_default(["prompt"], rows[0])  # and not `messages`, a copy of the chosen one
         columns = ChatColumns.find_for_prompts(rows, prompt, required=False)
         return cls(columns.with_extras(rows, extras, found).without_answer_extras(), *found)
 
     def read(self, row: Row) -> PreferenceRecord | None:
         """Read a row as a pair, or return None if its answers are equal or one is empty."""
-        chosen, rejected = (read_answer(row, name) for name in (self.chosen, self.rejected))
-        if chosen == rejected:
+        chosen, rejected = (_read_answer(row, name) for name in (self.chosen, self.rejected))
+        if chosen == rejected or is_blank(chosen) or is_blank(rejected):
             return None
-        if isinstance(chosen, str) and isinstance(rejected, str) and self.is_bare_text(row):
-            return self._split_texts(row, chosen, rejected)
+        are_texts = isinstance(chosen, str) and isinstance(rejected, str)
+        if are_texts and not self.prompt.question:
+            return self._split_texts(row, str(chosen), str(rejected))
         answers = [_as_messages(each) for each in (chosen, rejected)]
         # What both do before they differ, such as calling a tool, is a prompt to the rest.
         shared = len(list(takewhile(bool, map(eq, answers[0][:-1], answers[1][:-1]))))
@@ -124,30 +127,36 @@ class PreferenceColumns:
                 raise row.error(f"{name!r} should end in an assistant's message")
             if messages[shared]["role"] != "assistant":
                 raise row.error(f"{self.chosen!r} and {self.rejected!r} answer different prompts")
-        prompt = self._find_prompt(row, answers[0][:shared])
-        if not (isinstance(chosen, str) and isinstance(rejected, str)):
-            prompt = replace(prompt, plain=False)
+        messages = self._read_prompt(row, answers[0][:shared], answers[0][-1])
+        prompt = Conversation(messages, plain=are_texts and not self.prompt.for_row(row).has_messages)
+        prompt = self.prompt.add_extras(prompt, row)
         texts = [message["content"] for message in prompt.messages]
         return _to_record(row, prompt, [messages[shared:] for messages in answers], texts)
 
     def is_bare_text(self, row: Row) -> bool:
-        """Return whether the row is two plain texts, with no prompt but what they begin with."""
-        answers = (read_answer(row, name) for name in (self.chosen, self.rejected))
-        return not self._has_prompt(row) and all(isinstance(answer, str) for answer in answers)
+        """Return whether the row is two plain texts, in a table that has no column for their prompt."""
+        answers = (_read_answer(row, name) for name in (self.chosen, self.rejected))
+        return not self.prompt.question and all(isinstance(answer, str) for answer in answers)
 
-    def _has_prompt(self, row: Row) -> bool:
-        return any(map(row.has, self.prompt.question))
-
-    def _find_prompt(self, row: Row, start: list[Message]) -> Conversation:
-        """Return the prompt, given the messages that both answers `start` with."""
-        own = self.prompt.for_row(row).read_prompt(row) if self._has_prompt(row) else []
-        if any(message["role"] == "user" for message in start):  # whole conversations, which a column repeats
-            has_system = start[0]["role"] == "system"
-            own = [message for message in own if message["role"] == "system" and not has_system]
-        elif not any(message["content"].strip() for message in own):
+    def _read_prompt(self, row: Row, start: list[Message], chosen: Message) -> list[Message]:
+        """Return the prompt, given what both answers `start` with, and the `chosen` one's last message."""
+        columns = self.prompt.for_row(row)
+        given = [name for name in columns.question if row.has(name)]
+        own = columns.read_prompt(row) if given else []
+        if given and not columns.has_messages and _spells_messages(row.text(given[0])):
+            raise _unparsed_error(row, given[0])
+        if own[-1:] == [chosen]:  # the column has the whole chosen conversation
+            own = own[:-1]
+        speakers = [message["role"] for message in start if message["role"] != "system"]
+        if speakers[:1] == ["user"] and not (own and own[-1]["role"] == "assistant"):
+            # The answers are whole conversations, so the prompt's own columns only repeat a part of them.
+            own = [each for each in own if each["role"] == "system" and start[0]["role"] != "system"]
+        messages = [*own, *start]
+        if not any(message["content"].strip() for message in messages):
             raise row.error(f"there is no prompt that {self.chosen!r} and {self.rejected!r} both answer")
-        is_plain = not (start or self.prompt.for_row(row).has_messages)
-        return self.prompt.add_extras(Conversation([*own, *start], plain=is_plain), row)
+        if not start and own[-1]["role"] == "assistant":
+            raise row.error("the prompt ends in an assistant's message, so there is nothing to answer")
+        return messages
 
     def _split_texts(self, row: Row, chosen: str, rejected: str) -> PreferenceRecord | None:
         """Take the whole words that two texts begin with as their prompt, and leave each an answer."""
@@ -157,16 +166,46 @@ class PreferenceColumns:
         start, answers = chosen[:length], [_as_messages(text[length:]) for text in (chosen, rejected)]
         # Other pairs for this prompt share other first words of their answers, so only sentences identify it.
         sentences = start[: max(map(start.rfind, _SENTENCE_ENDS)) + 1] or start
-        return _to_record(row, to_conversation(start), answers, [sentences or chosen])
+        prompt = self.prompt.add_extras(to_conversation(start), row)
+        return _to_record(row, prompt, answers, [sentences or chosen])
 
 
 def unpack_input(row: Row) -> Row:
     """Return a row of OpenAI's format with the `messages` and `tools` of its `input` as columns."""
     given = row.fields.get("input")
+    if isinstance(given, str) and row.has("preferred_output"):
+        given = parse_json_cell(given, "'input'", row)
     if not (isinstance(given, Mapping) and "messages" in given):
         return row
     fields = {name: value for name, value in row.fields.items() if name != "input"}
     return replace(row, fields={**{k: v for k, v in given.items() if not is_blank(v)}, **fields})
+
+
+def bare_text_error(row: Row) -> DataError:
+    """Return the error for a row that `is_bare_text`, where a chat template is to write it."""
+    return row.error(
+        "it has two plain texts and no prompt, so a chat template cannot tell what the user said. Give the "
+        "prompt a column, or keep such rows apart and read them without the template"
+    )
+
+
+def _read_answer(row: Row, column: str) -> str | list[Message]:
+    """Read an answer. Messages that a cell spells out are never taken for the answer's text."""
+    answer = [] if row.value(column) in ([], "[]") else read_answer(row, column)
+    if not (isinstance(answer, str) and _spells_messages(answer)):
+        return answer or ""
+    if items := as_list(f"[{answer}]"):
+        return [read_message(item, row) for item in items]
+    raise _unparsed_error(row, column)
+
+
+def _spells_messages(text: str) -> bool:
+    return bool(_MESSAGE_TEXT.match(text) and _SPEAKER.search(text))
+
+
+def _unparsed_error(row: Row, column: str) -> DataError:
+    cell = quote_value(row.value(column))
+    return row.error(f"{column!r} looks like messages, but is not a valid JSON list of them: {cell}")
 
 
 def _as_messages(answer: str | list[Message]) -> list[Message]:
