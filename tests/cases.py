@@ -23,6 +23,10 @@ CASES["multi-label"] = ("gpt", {"objective.name": "classify", "table": "several_
 CASES["choice"] = ("gpt", {"objective.name": "choice", "table": "choice"})
 CASES["tag"] = ("bert", {"objective.name": "tag", "table": "tag"})
 CASES["instruct"] = ("gpt", {"objective.name": "instruct", "table": "instruct"})
+CASES["reward"] = (
+    "gpt",
+    {"objective.name": "reward", "objective.center_weight": 0.01, "table": "preferences"},
+)
 CASES["glm"] = ("glm", {})
 CASES["xl"] = ("xl", {"model.memory": 20, "optim.output_z_loss_weight": 0.01})
 CASES["glm-xl"] = ("xl", {"objective.name": "glm", "objective.task_ratio": 0.3, "task": "classify"})

@@ -64,7 +64,8 @@ def _tables():
     moods = [{"sentence": text, "label": "positive" if good else "negative"} for text, good in reviews]
     tones.write_csv("reviews.csv", moods)
     write("dev.tsv", "sentence\tlabel\n" + "".join(f"{text}\t{int(good)}\n" for text, good in reviews[:8]))
-    write_rows("pairs.jsonl", [{"a": text, "b": "a pet", "label": good} for text, good in reviews])
+    write_rows("pairs.jsonl", task_rows.preferences(40))
+    write_rows("entailment.jsonl", [{"a": text, "b": "a pet", "label": good} for text, good in reviews])
     write_rows("rows.jsonl", task_rows.instruct(40))
     write_rows("chats.jsonl", task_rows.chat(40))
     write_rows("piqa_dev.jsonl", task_rows.choice(4))

@@ -91,7 +91,7 @@ etude prepare: ''
 etude eval: --limit --output --text-column --label-column --choice-column --audio-column --context --stride --wikitext
   --scoring --pattern --label-words --shots --shots-from --seed --fit-on --layer --per-frame --window --hidden --tensor
   --json --answers-from --encoding --rope-factor --rope-theta --quantize --precision --mask-probability --generator
-  --processes
+  --processes --chat
 etude generate: --prompt --input --interactive --chat --max-new-tokens --temperature --top-k --top-p --repetition-penalty
   --stop --samples --seed --tensor --json --encoding --quantize --precision
 etude predict: --output --text-column --choice-column --audio-column --encoding --quantize --precision --processes
@@ -103,8 +103,8 @@ etude search: --speedup --milliseconds --method --task --candidates --generation
 etude report: --output
 etude recipes: --schema
 recipes: bert choice classify cloze debias distill electra finetune glm gpt gpt2 instruct mockingjay supernet tag
-  tera xl
-tasks: perplexity masked lambada choice classify tag seat crows probe
+  tera xl reward
+tasks: perplexity masked lambada choice classify tag seat crows probe preference
 keys: out seed phases callbacks data.train data.valid data.test data.seq_len data.text_column data.audio_column
   data.label_column data.group_column data.documents data.packing data.isolate_documents data.long_recordings data.cache_features
   data.split_seed data.confidential data.cache tokenizer.pretrained tokenizer.kind tokenizer.lowercase tokenizer.vocab_size
@@ -148,6 +148,7 @@ objective cloze: objective.preset objective.pattern objective.label_words object
   objective.length_penalty objective.prompts objective.prompt_encoder objective.prompt_init objective.infilling_ratio
   objective.answers_from
 objective instruct: objective.chat objective.extra_column
+objective reward: objective.chat objective.extra_column objective.center_weight objective.margin_column
 objective distill: objective.teacher objective.student objective.task_weight objective.kl_weight objective.temperature
   objective.hidden_weight objective.attention_weight objective.matched objective.stored_logits objective.mask_probability
   objective.mask_unit objective.pairs objective.problem objective.labels objective.loss objective.gamma objective.class_weights

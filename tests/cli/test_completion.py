@@ -63,7 +63,7 @@ def offered(command):
         ("plan gpt --device c", "cpu cuda"),
         ("plan gpt --memory ", ""),
         ("eval ", ":paths"),
-        ("eval --limit 5 run p", "perplexity probe"),
+        ("eval --limit 5 run p", "perplexity preference probe"),
         ("eval run z", ""),
         ("eval run tag --limit ", ""),
         ("generate run --t", "--temperature --top-k --top-p --tensor"),

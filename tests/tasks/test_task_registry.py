@@ -9,7 +9,8 @@ from etude.hf.task_config import read_task_config
 from etude.tasks.registry import TASKS
 
 
-@pytest.mark.parametrize("kind", TASKS)
+# A reward model has the class of a classifier, and only its config tells them apart.
+@pytest.mark.parametrize("kind", [kind for kind in TASKS if kind != "reward"])
 def test_a_stock_class_is_read_as_its_task(kind):
     assert read_task_config({"architectures": [f"Bert{TASKS[kind].stock_class}"]}).kind == kind
 

@@ -153,6 +153,7 @@ def entries_for(case):
         "classify": table("several_labels" if case == "multi-label" else "classify", 9, 1),
         "choice": table("choice", 9, 1),
         "tag": table("tag", 9, 1),
+        "preference": table("preferences", 9, 1),
     }
     data |= {"probe": "hums.csv", "classify": "hums.csv"} if "hums" in cases.CASES[case][1] else {}
     options = {"probe": {"limit": 5}}
@@ -173,6 +174,7 @@ TASKS_BY_CASE = {
     "classify": ["classify", "seat"],
     "choice": ["choice"],
     "tag": ["tag"],
+    "reward": ["preference"],
     "cloze": ["choice"],
     "distill_causal": ["perplexity"],
     "supernet": ["masked"],

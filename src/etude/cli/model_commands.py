@@ -171,7 +171,7 @@ def predict_command(
     quantize: arguments.Quantize = None,
     precision: arguments.Precision = "auto",
 ) -> None:
-    """Give each row of a file its label, entities, choice or filled masks."""
+    """Give each row of a file its label, entities, choice, reward or filled masks."""
     from etude.data.io.writers import to_json_line
     from etude.workflows.multiprocess import ModelOptions
     from etude.workflows.predict import predict
@@ -288,6 +288,13 @@ def eval_command(
         Option(
             metavar="TEXT",
             help="classify: each label's word, or its name in the model's head, as in 0=real,1=fake.",
+        ),
+    ] = None,
+    chat: Annotated[
+        bool | None,
+        Option(
+            "--chat/--no-chat",
+            help="preference: use the chat template. Default: if the model is tuned on chat.",
         ),
     ] = None,
     shots: Annotated[int, Option(help="choice, classify: few-shot examples before each row.")] = 0,

@@ -34,7 +34,7 @@ _PAUSES = {
 _EXPORT = "etude export {run} my-model"
 _NEXT_BY_OBJECTIVE = {
     **dict.fromkeys(
-        ("classify", "choice", "tag", "cloze", "distill_classify"),
+        ("classify", "choice", "tag", "cloze", "reward", "distill_classify"),
         "etude predict {run} new-rows.csv --output predictions.csv",
     ),
     "classify_audio": "etude predict {run} new-recordings/ --output predictions.csv",

@@ -50,6 +50,8 @@ def _parse_words(text: str) -> dict[str, Any]:
         if not (equals or word.startswith("--")):
             raise ValueError(f"{word} is no option. Write one as --shots 5, and quote a path with spaces")
         is_switch = not words or words[0].startswith("--") or key in ("wikitext", "per-frame", "per_frame")
+        if word == "--no-chat":
+            key, equals, value = "chat", "=", "false"
         given.setdefault(key, []).append(value if equals else is_switch or words.pop(0))
     return {key: values[0] if len(values) == 1 else values for key, values in given.items()}
 

@@ -278,8 +278,8 @@ class ObjectiveConfig(Section):
 
     name: ClassName = "causal"
     """What the model learns: causal, masked, electra, glm, tera, mockingjay, classify, choice, tag, cloze,
-    instruct, distill, supernet, debias, `own` (that of model.pretrained), or your own as `file.py:Class`
-    or `module:Class`."""
+    instruct, reward, distill, supernet, debias, `own` (that of model.pretrained), or your own as
+    `file.py:Class` or `module:Class`."""
 
     def unused(self) -> dict[str, str]:
         """Name the options that the others leave without effect, each with what it is for.

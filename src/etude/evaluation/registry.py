@@ -46,6 +46,7 @@ EVAL_TASKS = {
         "classify:evaluate_classify", ("label_column", "audio_column", "pattern", "label_words", *_SHOTS)
     ),
     "tag": EvalTask("classify:evaluate_tag", ("label_column",)),
+    "preference": EvalTask("preference:evaluate_preference", ("label_column", "chat")),
     "seat": EvalTask("bias:evaluate_seat", headless=True),
     "crows": EvalTask("bias:evaluate_crows"),
     "probe": EvalTask(
@@ -85,6 +86,7 @@ class EvalOptions:
     per_frame: bool = False
     window: int = 1
     hidden: int = 0
+    chat: bool | None = None
 
     def check(self, task: str) -> None:
         """Refuse an unknown task, an option that the task does not take, and a value out of range."""

@@ -29,7 +29,7 @@ from etude.hf.download import (
 )
 from etude.hf.families.registry import FAMILIES, is_headless, read_kind, reads_audio, why_not_native
 from etude.hf.limits import check_counts
-from etude.hf.task_config import read_cloze, read_task_config
+from etude.hf.task_config import read_cloze, read_pad_id, read_task_config
 from etude.hf.tensor_files import LazyTensor, open_weights
 from etude.hf.tokenizer import STOP_IDS_TYPE, load_tokenizer
 from etude.model.networks import Companion, Inheritance, Inherited, NativeNetwork, Network
@@ -256,6 +256,7 @@ def load_network(
     try:
         with error_context(name):
             network = _load_weights(config, tensors, as_folder, headless)
+            network.saved_pad_id = read_pad_id(config)
             network.cloze = read_cloze(cloze_folder, network) if cloze_folder and not headless else None
             return network
     except ModelError:

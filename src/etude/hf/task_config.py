@@ -17,7 +17,7 @@ from etude.data.labelled.saved_head import SavedHead
 from etude.errors import ModelError, error_context
 from etude.hf.limits import FINITE, MAX_LABELS, MAX_POSITIONS, int_between
 from etude.hf.tensor_files import LazyTensor, open_tensors, write_tensors
-from etude.model.config import CHOICE, CLASSIFICATION, MIX, TaskConfig
+from etude.model.config import CHOICE, CLASSIFICATION, MIX, SCORING_KINDS, TaskConfig
 from etude.model.lazy_weights import swap_values
 from etude.model.networks import ClozeHead, Network, PromptEncoder
 from etude.tasks.cloze import ClozeTask
@@ -75,7 +75,7 @@ def read_task_config(config: Mapping[str, Any]) -> TaskConfig | None:
         problem = problem or ("regression" if kind == CLASSIFICATION and count == 1 else "single_label")
         values = stored | {
             "kind": kind,
-            "labels": ("score",) if kind == CHOICE else ordered,
+            "labels": ("score",) if kind in SCORING_KINDS else ordered,
             "problem": problem,
         }
         if stored.get("one_logit"):
@@ -94,6 +94,13 @@ def read_saved_head(config: Mapping[str, Any]) -> SavedHead | None:
     """Return the head that the config describes, if any, for matching labels against."""
     task = read_task_config(config)
     return SavedHead(task) if task else None
+
+
+def read_pad_id(config: Mapping[str, Any]) -> int | None:
+    """Return the token by which a decoder's classifier in `transformers` finds the end of each row."""
+    text = config.get("text_config")
+    pad_id = (text if text and isinstance(text, Mapping) else config).get("pad_token_id")
+    return pad_id if isinstance(pad_id, int) else None
 
 
 def with_task_config(config: Mapping[str, Any], task: TaskConfig | None) -> dict[str, Any]:

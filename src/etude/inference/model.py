@@ -27,6 +27,7 @@ from etude.tasks.base import Answer, Pipeline, TableSample, check_text, run_pipe
 from etude.tasks.cloze_scoring import build_cloze_pipeline
 from etude.tasks.registry import find_task
 from etude.tasks.replaced_tokens import TokenReplacement
+from etude.tasks.reward import build_reward_pipeline, is_asked_for_rewards
 from etude.utils.logging import silenced
 
 
@@ -131,6 +132,8 @@ class Model:
         network, sample = self.network, TableSample(rows, text, choices)
         if not network.architecture.audio:
             check_text(rows, text)
+        if is_asked_for_rewards(network, sample):
+            return build_reward_pipeline(network, self.tokenizer, sample)
         if task := find_task(network.kind, network.architecture):
             return task.pipeline(network, self.tokenizer, sample)
         if network.cloze is not None:

@@ -9,7 +9,9 @@ from etude.errors import ConfigError
 from etude.model.rotary import Rotary
 from etude.utils.formatting import format_count
 
-CLASSIFICATION, CHOICE, TAGGING = "classification", "choice", "tagging"  # kinds of heads: see `etude.tasks`
+# The kinds of heads: see `etude.tasks`.
+CLASSIFICATION, CHOICE, REWARD, TAGGING = "classification", "choice", "reward", "tagging"
+SCORING_KINDS = (CHOICE, REWARD)  # their one output is a score, which only compares with others
 MIX = "mix"  # for `layer`: a learned mixture of all the layers
 LINEAR_BINS = 1025  # the frequencies in a frame of a linear spectrogram
 
@@ -50,7 +52,7 @@ class TaskConfig:
         """Whether the head has one logit that is high for a yes, as a reranker's is."""
         # Only Etude records the columns of the labels. A lone score from elsewhere is taken for a reranker's.
         is_foreign_score = self.problem == "regression" and len(self.labels) == 1 and not self.label_columns
-        return self.one_logit or self.kind == CHOICE or is_foreign_score
+        return self.one_logit or self.kind in SCORING_KINDS or is_foreign_score
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from etude.model.backbone import AudioInput, ModelInput
-from etude.model.config import CHOICE, CLASSIFICATION, MIX, TAGGING, TaskConfig, TransformerConfig
+from etude.model.config import CHOICE, CLASSIFICATION, MIX, REWARD, TAGGING, TaskConfig, TransformerConfig
 from etude.model.layers import ACTIVATIONS, Dropout, Linear, OutputLayer, make_norm, optional_norm
 from etude.model.layout import select
 from etude.model.networks import HeadOutput, NativeNetwork, Network
@@ -104,6 +104,12 @@ class Chooser(Classifier):
     """For multiple choice: it gives one score to a question together with one of its choices."""
 
     kind = CHOICE
+
+
+class RewardModel(Classifier):
+    """Gives one score to a prompt together with an answer."""
+
+    kind = REWARD
 
 
 class Tagger(_NativeTaskNetwork):

@@ -52,6 +52,7 @@ class Network(nn.Module, ABC):
     lora: LoRA | None = None
     is_quantized: bool = False  # its frozen blocks have NF4's values, which those kept in fp32 do not show
     unused_tensors: Sequence[str] = ()  # those in the files it was read from that it has no place for
+    saved_pad_id: int | None = None  # the pad token in the config of the files it was read from
     cloze: "ClozeHead | None"  # the pattern that it was fine-tuned with
     inheritance: "Inheritance | None"  # from the saved model that it started from
 

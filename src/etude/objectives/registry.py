@@ -21,6 +21,7 @@ BUILT_IN = {
     "tag": "etude.objectives.finetune.tag:Tag",
     "cloze": "etude.objectives.finetune.cloze:Cloze",
     "instruct": "etude.objectives.finetune.instruct:Instruct",
+    "reward": "etude.objectives.align.reward:Reward",
     "distill": "etude.objectives.compress.distill:Distill",
     "distill_causal": "etude.objectives.compress.distill:DistillCausal",
     "distill_masked": "etude.objectives.compress.distill:DistillMasked",

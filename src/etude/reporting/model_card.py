@@ -22,6 +22,8 @@ from markupsafe import Markup
 from etude.config.recipes import built_in_recipes, load_recipe
 from etude.config.settings import DATA_KEYS, FREE_KEYS, Settings
 from etude.config.yaml_io import to_yaml
+from etude.data.chat.template import TUNED_ON_CHAT
+from etude.data.text.tokenizer import SETTINGS_FILE
 from etude.errors import InputError
 from etude.hf.backend.loading import read_backend_config
 from etude.hf.convert import export_config
@@ -32,7 +34,7 @@ from etude.hf.peft.config import OWN_FILE, POSITIONS, QUANTIZE
 from etude.hf.peft.export_adapter import LORA_FOLDER
 from etude.hf.task_config import read_task_config
 from etude.hf.tensor_files import LazyTensor, open_tensors, open_weights
-from etude.model.config import CHOICE
+from etude.model.config import CHOICE, REWARD
 from etude.objectives.base import Objective
 from etude.objectives.registry import BUILT_IN
 from etude.reporting.redaction import PathShortener, hide_home, hide_secrets
@@ -121,6 +123,8 @@ class _SavedModel:
         self.architecture, self.task = read_config(config), read_task_config(config)
         self.kind = "headless" if is_headless(config) else read_kind(config)
         self.is_multiple_choice = self.kind == CHOICE
+        self.is_reward_model = self.kind == REWARD
+        self.chats = self.is_reward_model and _is_tuned_on_chat(folder)
         self.has_cloze_pattern = (folder / "etude_cloze.json").is_file()
 
         self.title, self.pipeline = _KINDS.get(self.kind, ("text encoder", "feature-extraction"))
@@ -160,6 +164,12 @@ class _SavedModel:
         largest = max(floats, key=lambda tensor: math.prod(tensor.shape), default=None)
         self.dtype = str(largest.dtype).removeprefix("torch.") if largest else "integers"
         self.parameters = sum(math.prod(tensor.shape) for tensor in tensors.values())
+
+
+def _is_tuned_on_chat(folder: Path) -> bool:
+    return (folder / SETTINGS_FILE).is_file() and bool(
+        files.read_json(folder / SETTINGS_FILE).get(TUNED_ON_CHAT)
+    )
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,9 @@ _WIDEST_MATRIX = 16
 _MOST_LINES = 50
 _SAMPLES_SHOWN = 3
 # The metrics of `etude eval` that describe its data and not the model.
-_TASK_COUNTS = re.compile(r"(\w+_)?(rows|tokens|token_share)|words|bytes|frames|context|stride|memory|ties")
+_TASK_COUNTS = re.compile(
+    r"(\w+_)?(rows|tokens|token_share)|words|bytes|frames|context|stride|memory|ties|longer_wins"
+)
 
 
 def format_score(value: float | None) -> str:

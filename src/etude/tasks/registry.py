@@ -11,9 +11,14 @@ from etude.tasks.audio import AUDIO_CLASSIFICATION
 from etude.tasks.base import Task
 from etude.tasks.choice import MULTIPLE_CHOICE
 from etude.tasks.classification import TEXT_CLASSIFICATION
+from etude.tasks.reward import REWARD_MODELLING
 from etude.tasks.tagging import TOKEN_CLASSIFICATION
 
-TASKS = {task.head.kind: task for task in (TEXT_CLASSIFICATION, MULTIPLE_CHOICE, TOKEN_CLASSIFICATION)}
+# A model from elsewhere is read as the first task that has its class.
+TASKS = {
+    task.head.kind: task
+    for task in (TEXT_CLASSIFICATION, MULTIPLE_CHOICE, TOKEN_CLASSIFICATION, REWARD_MODELLING)
+}
 AUDIO_TASKS = {task.head.kind: task for task in (AUDIO_CLASSIFICATION,)}
 
 _OTHER_NETWORKS = (CausalLM, InfillingLM, MaskedLM, MaskedPairLM, Discriminator)

@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from etude.data.chat.messages import Conversation, Message, match_reasoning
@@ -79,6 +80,7 @@ class ChatEncoder:
         self._tokenizer, self._template = tokenizer, ChatTemplate(tokenizer)
         self._turn_check = _DropCheck(self._turn_text)
         self._prompt_check = _DropCheck(partial(self._template.render, generation_prompt=True))
+        self._whole_check = _DropCheck(self._template.render)
 
     def prompt(self, conversation: Conversation) -> list[int]:
         """Return the tokens up to the next answer. Raises `DataError` if the template drops a part."""
@@ -87,6 +89,15 @@ class ChatEncoder:
         self._prompt_check.check(conversation, max(answered, default=-1) + 1)
         text = self._template.render(conversation, generation_prompt=True)
         return self._encode(text) or [self._tokenizer.start_id]
+
+    def whole(self, conversation: Conversation) -> list[int]:
+        """Return the tokens of a finished conversation. Raises `DataError` if the template drops a part."""
+        conversation = self._mark_quotes(conversation)
+        ends = [at + 1 for at, each in enumerate(conversation.messages) if at and each["role"] == "assistant"]
+        # Each turn is checked as the last one, since a template may well shorten those before it.
+        for first, end in pairwise([0, *ends]):
+            self._whole_check.check(conversation.until(end), first)
+        return self._encode(self._template.render(conversation))
 
     def encode(self, conversation: Conversation, limit: int) -> EncodedChat:
         """Return sequences that teach every answer whose prompt is shorter than `limit` tokens.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from etude.data.labelled.conll import OUTSIDE
 from etude.data.labelled.labels import normalize_label, sort_labels
-from etude.model.config import CHOICE, TAGGING, TaskConfig
+from etude.model.config import SCORING_KINDS, TAGGING, TaskConfig
 
 _MAX_ABBREVIATED = 20  # the most labels of a head among which abbreviations are looked for
 # A head from elsewhere scores on a scale of a few units, which is no start for a target on another.
@@ -108,9 +108,9 @@ def match_head_rows(task: TaskConfig, saved: TaskConfig | None) -> list[int | No
         return None
     if task.problem == "regression":
         return list(range(len(task.labels))) if _has_same_target(task, saved) else None
-    if task.one_logit or task.kind == CHOICE:
+    if task.one_logit or task.kind in SCORING_KINDS:
         return [0] if saved.yes_or_no else None
-    if saved.problem == "regression" or saved.kind == CHOICE:
+    if saved.problem == "regression" or saved.kind in SCORING_KINDS:
         return None
     rows = SavedHead(saved).match_labels(task.labels, task.numbered and task.kind != TAGGING)
     if rows and saved.one_logit:  # the first class had a logit of zero, as a new row has

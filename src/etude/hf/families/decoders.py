@@ -15,9 +15,10 @@ from etude.hf.families.converters import (
     UnrotatedLayers,
 )
 from etude.hf.task_config import stock_task_classes
-from etude.model.config import CHOICE, CLASSIFICATION, TAGGING
+from etude.model.config import CHOICE, CLASSIFICATION, REWARD, TAGGING
 
-_HEADS = {"causal": {"head": "lm_head"}, CLASSIFICATION: {"head": "score"}, CHOICE: {"head": "score"}}
+_SCORE = {"head": "score"}
+_HEADS = {"causal": {"head": "lm_head"}} | dict.fromkeys((CLASSIFICATION, CHOICE, REWARD), _SCORE)
 _HEAD_DROPOUTS = {TAGGING: (DropoutField(), DropoutField(("classifier_dropout", "hidden_dropout"), 0.1))}
 
 
@@ -270,7 +271,7 @@ GRANITE = replace(
     LLAMA,
     model_type="granite",
     classes=decoder_classes("Granite"),
-    missing_classes=(CLASSIFICATION, CHOICE, TAGGING),
+    missing_classes=(CLASSIFICATION, CHOICE, REWARD, TAGGING),
     fields={
         **LLAMA.fields,
         "embedding_scale": Field("embedding_multiplier", 1.0),

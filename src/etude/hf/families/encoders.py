@@ -8,8 +8,9 @@ from dataclasses import replace
 from etude.hf.families.base import DropoutField, Family, Field
 from etude.hf.families.converters import RotaryFieldsByLayer, TwoSidedWindows
 from etude.hf.task_config import stock_task_classes
-from etude.model.config import CHOICE, CLASSIFICATION, TAGGING
+from etude.model.config import CHOICE, CLASSIFICATION, REWARD, TAGGING
 
+_SEQUENCE_KINDS = (CLASSIFICATION, REWARD)  # both are a `ForSequenceClassification`
 _EMBEDDINGS = {
     "embeddings.tokens": "embeddings.word_embeddings",
     "embeddings.positions": "embeddings.position_embeddings",
@@ -29,7 +30,7 @@ _CLASSIFIER_DROPOUT = DropoutField(("classifier_dropout", "hidden_dropout_prob")
 def _task_heads(pooler: str) -> dict[str, dict[str, str]]:
     """Return the modules of each task's head, for a family whose pooler has this name in HF."""
     pooled = {"pooler": pooler, "head": "classifier"}
-    return {CLASSIFICATION: pooled, CHOICE: pooled, TAGGING: {"head": "classifier"}}
+    return dict.fromkeys((*_SEQUENCE_KINDS, CHOICE), pooled) | {TAGGING: {"head": "classifier"}}
 
 
 BERT = Family(
@@ -94,14 +95,14 @@ ROBERTA = replace(
         "positions_after": Field("pad_token_id", 1),
     },
     head_dropouts={
-        CLASSIFICATION: (_CLASSIFIER_DROPOUT, _CLASSIFIER_DROPOUT),
+        **dict.fromkeys(_SEQUENCE_KINDS, (_CLASSIFIER_DROPOUT, _CLASSIFIER_DROPOUT)),
         CHOICE: (DropoutField(), DropoutField(("hidden_dropout_prob",), 0.1)),
     },
     body_prefix="roberta.",
     heads={
         "masked": {"head_dense": "lm_head.dense", "head_norm": "lm_head.layer_norm", "head": "lm_head"},
         **_task_heads("roberta.pooler.dense"),
-        CLASSIFICATION: _TWO_LAYER_CLASSIFIER,
+        **dict.fromkeys(_SEQUENCE_KINDS, _TWO_LAYER_CLASSIFIER),
     },
     init=None,
 )
@@ -135,7 +136,7 @@ ELECTRA = replace(
         "summary_activation": "gelu",
     },
     head_dropouts={
-        CLASSIFICATION: (_CLASSIFIER_DROPOUT, _CLASSIFIER_DROPOUT),
+        **dict.fromkeys(_SEQUENCE_KINDS, (_CLASSIFIER_DROPOUT, _CLASSIFIER_DROPOUT)),
         CHOICE: (DropoutField(("summary_first_dropout",)), DropoutField(("summary_last_dropout",), 0.1)),
     },
     body_prefix="electra.",
@@ -150,7 +151,7 @@ ELECTRA = replace(
             "head": "discriminator_predictions.dense_prediction",
         },
         **_task_heads("sequence_summary.summary"),
-        CLASSIFICATION: _TWO_LAYER_CLASSIFIER,
+        **dict.fromkeys(_SEQUENCE_KINDS, _TWO_LAYER_CLASSIFIER),
     },
     shapes={"small": (12, 256), "base": (12, 768), "large": (24, 1024)},
 )
@@ -263,7 +264,7 @@ MODERNBERT = Family(
     },
     heads={
         "masked": {"head_dense": "head.dense", "head_norm": "head.norm", "head": "decoder"},
-        **dict.fromkeys((CLASSIFICATION, CHOICE, TAGGING), _MODERNBERT_TASK_HEAD),
+        **dict.fromkeys((*_SEQUENCE_KINDS, CHOICE, TAGGING), _MODERNBERT_TASK_HEAD),
     },
     init=None,
 )

@@ -175,7 +175,10 @@ class AdapterModel(ConvertedModel):
             return with_task_config(config, None) | ({"architectures": None} if own else {})
         told = self._stored_task()
         trained_as = str((peft.auto_mapping or {}).get("base_model_class"))
-        kinds = (kind for kind, task in TASKS.items() if peft.task_type and task.peft_task == peft.task_type)
+        known = [task.kind for task in (told, own) if task]  # first, since tasks may share a `task_type`
+        kinds = (
+            kind for kind in (*known, *TASKS) if peft.task_type and TASKS[kind].peft_task == peft.task_type
+        )
         ends = (kind for kind, ending in CLASS_ENDINGS.items() if trained_as.endswith(ending))
         kind = next(kinds, None) or next(ends, None) or (told.kind if told else None)
         if kind is None:

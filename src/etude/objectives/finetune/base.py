@@ -68,7 +68,7 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
 
     Files: ClassVar[type[RowDatasetBuilder[Any]]]
     independent_rows = True
-    declared_metrics = (Metric("truncated_rows", "neither"),)
+    declared_metrics: Sequence[Metric] = (Metric("truncated_rows", "neither"),)
     default_seq_len: ClassVar[int] = 512
     default_batch_size: ClassVar[int] = 32
     default_steps: ClassVar[int] = 500  # about how many a small table needs
