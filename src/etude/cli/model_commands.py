@@ -171,7 +171,7 @@ def predict_command(
     quantize: arguments.Quantize = None,
     precision: arguments.Precision = "auto",
 ) -> None:
-    """Give each row of a file its label, entities, choice or filled masks."""
+    """Give each row of a file its label, entities, choice, reward or filled masks."""
     from etude.data.io.writers import to_json_line
     from etude.workflows.multiprocess import ModelOptions
     from etude.workflows.predict import predict
@@ -280,7 +280,7 @@ def eval_command(
         bool | None,
         Option(
             "--chat/--no-chat",
-            help="answers: a prompt is a user's message, for the template. Default: on for a chat model.",
+            help="answers, preference: write rows with the chat template. Default: on for a chat model.",
         ),
     ] = None,
     max_new_tokens: Annotated[

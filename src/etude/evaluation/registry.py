@@ -47,6 +47,7 @@ EVAL_TASKS = {
         "classify:evaluate_classify", ("label_column", "audio_column", "pattern", "label_words", *_SHOTS)
     ),
     "tag": EvalTask("classify:evaluate_tag", ("label_column",)),
+    "preference": EvalTask("preference:evaluate_preference", ("label_column", "chat")),
     "seat": EvalTask("bias:evaluate_seat", headless=True),
     "crows": EvalTask("bias:evaluate_crows"),
     "probe": EvalTask(
