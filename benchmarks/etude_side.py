@@ -1,6 +1,7 @@
 """`etude train RECIPE key=value ...`, with a display that takes turns instead of printing."""
 
 import sys
+from collections.abc import Mapping
 
 from benchmarks.runs import pace
 from benchmarks.turns import end_turn
@@ -18,7 +19,7 @@ class TakingTurns(MetricLogger):
     def start(self, step: int, steps: int) -> None:
         end_turn(0)
 
-    def log_step(self, step: int, loss: float, tokens: int) -> None:
+    def log_step(self, step: int, metrics: Mapping[str, float], tokens: int) -> None:
         self._stepped(self._rows or tokens)
 
 

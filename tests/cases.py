@@ -27,6 +27,20 @@ CASES["reward"] = (
     "gpt",
     {"objective.name": "reward", "objective.center_weight": 0.01, "table": "preferences"},
 )
+CASES["dpo"] = ("gpt", {"objective.name": "dpo", "table": "preferences", "objective.sft_weight": 0.1})
+CASES["dpo-lora"] = (
+    "dpo",
+    {"table": "preferences", "base": "gpt2", "model.lora.rank": 4, "optim.lr": 0.02, "objective.loss": "ipo"},
+)
+# A batch is three groups, which two ranks cannot divide evenly.
+GRPO = {"table": "instruct", "objective.group_size": 4, "train.batch_size": 12, "objective.max_new_tokens": 3}
+GRPO |= {"objective.reward": "toy_rewards:early_letters", "objective.reward_cut_answers": True}
+CASES["grpo"] = ("gpt", GRPO | {"objective.name": "grpo"})
+CASES["grpo-lora"] = (
+    "grpo",
+    GRPO | {"base": "gpt2", "model.lora.rank": 4, "optim.lr": 0.03, "objective.beta": 0.01},
+)
+CASES["grpo-reference"] = ("grpo", GRPO | {"base": "gpt", "optim.lr": 0.01, "objective.beta": 0.01})
 CASES["glm"] = ("glm", {})
 CASES["xl"] = ("xl", {"model.memory": 20, "optim.output_z_loss_weight": 0.01})
 CASES["glm-xl"] = ("xl", {"objective.name": "glm", "objective.task_ratio": 0.3, "task": "classify"})
@@ -81,6 +95,7 @@ CASES["examples"] = ("gpt", {"objective.name": LOOK_AHEAD, "callbacks": GOOD_ENO
 # Variants that only `make test-full` runs.
 SLOW = ("causal-gpt2", "glm-xl", "cloze-causal", "cloze-glm", "mockingjay")
 SLOW += ("distill_masked", "distill_classify", "supernet-taught", "multi-label")
+SLOW += ("dpo-lora", "grpo-lora", "grpo-reference")
 # Those that ask the most of the trainer.
 AWKWARD_CASES = ("SeveralPasses", "electra", "xl", "experts")
 

@@ -55,6 +55,9 @@ SHARDS = TWO | {"parallel.shard": True}
 TRIALS = {
     **{case: (case, {}, 3) for case in ("causal", "masked", "electra", "glm", "xl", "tera", "classify")},
     **{case: (case, {}, 2) for case in ("distill_causal", "supernet", "debias", "lora")},
+    **{case: (case, {}, 2) for case in ("dpo", "reward")},
+    "grpo": ("grpo", {}, 3),
+    "grpo with a reference": ("grpo-lora", {}, 1),
     "phases": ("causal", {"phases": [{"share": 0.5, "data.seq_len": 8}, {"share": 0.5}]}, 2),
     "rollback": ("causal", {"objective.name": "toy_objectives:Spiking"} | SPIKES, 2),
     "out of memory": ("causal", {"objective.name": "toy_objectives:Hungry", "objective.from_step": 9}, 2),
@@ -62,6 +65,8 @@ TRIALS = {
     "long run, shards": ("causal", LONG_RUN | SHARDS, 2),
     "electra, replicas": ("electra", TWO, 2),
     "xl, shards": ("xl", SHARDS, 2),
+    "dpo, replicas": ("dpo", TWO, 1),
+    "grpo, shards": ("grpo", SHARDS, 2),
     "masked, tensor": ("masked", {"parallel.tensor": 2}, 2),
     "causal, expert": ("causal", EXPERTS | {"parallel.expert": 2}, 2),
     "causal, context": ("causal", {"parallel.context": 2}, 2),

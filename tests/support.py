@@ -16,6 +16,7 @@ import torch
 
 import etude
 from etude.config.schema import DataConfig, TokenizerConfig
+from etude.data.io.tables import read_table
 from etude.data.text.corpus import TextDatasetBuilder
 from etude.data.text.token_store import StoreWriter, TokenStore
 from etude.extend import Callback
@@ -194,3 +195,7 @@ def random_model(folder):
     model = etude.load(folder, device="cpu", quiet=True)
     randomise(model.network)
     return model
+
+
+def read_rows(path):
+    return [row.fields for row in read_table(Path(path))]

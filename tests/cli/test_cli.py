@@ -144,7 +144,7 @@ def test_the_live_display():
     display = Terminal(console)
     display.start(0, 50)
     for step in (1, 2):
-        display.log_step(step, 3.25, 1000)
+        display.log_step(step, {"loss": 3.25}, 1000)
     display.close()
     assert all(part in console.file.getvalue() for part in ("step 2/50", "loss 3.250", "tokens/s", "left"))
 

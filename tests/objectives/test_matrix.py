@@ -22,6 +22,8 @@ ORDINARY = [name for name in CASES if name not in SLOW]
 # Other quick tests do all that these cases do: `electra` has two networks, `xl` a carried state, and so on.
 COVERED = ("causal", "TwoNetworks", "CarriedState", "SeveralPasses", "examples", "transformers")
 RESUME_COVERED = (*COVERED, "masked", "choice", "tag", "classify_audio", "instruct")
+# In 16 bits GRPO draws other answers. Its own tests compare the gradients of the same ones.
+ALIKE_IN_16_BITS = [name for name in CASES if not name.startswith("grpo")]
 # For each test, the cases that `make test` runs and those that `make test-full` runs.
 SELECTIONS = {
     # The other objectives' own files test that they learn.
@@ -30,7 +32,7 @@ SELECTIONS = {
     "test_accumulated_equals_whole_batch": ([name for name in ORDINARY if name not in COVERED], CASES),
     # What these test lies in the trainer and the transformer, more than in an objective.
     "test_activation_checkpointing_changes_nothing": (["electra", "xl", "experts", "transformers"], CASES),
-    "test_16_bit_precision_follows_fp32": (["electra", "xl", "experts"], CASES),
+    "test_16_bit_precision_follows_fp32": (["electra", "xl", "experts"], ALIKE_IN_16_BITS),
     "test_a_row_at_a_time_equals_whole_batch": ((), CASES),
     "test_layout_may_change_during_a_run": (
         (),

@@ -33,7 +33,7 @@ display.note("caf\\xe9 \\u5b57 [red]")
 display.start(0, 1000)
 for step in range(1, 501):
     time.sleep(0.0001)
-    display.log_step(step, 3.25, 1000)
+    display.log_step(step, {"loss": 3.25}, 1000)
 display.warn("a warning")
 display.close()
 """
@@ -111,7 +111,7 @@ def test_a_log_file_gets_timed_lines_at_a_bounded_rate(clock, monkeypatch):
         clock.now += 5  # compiling
         for step in range(1, 7201):
             clock.now += 0.5
-            display.log_step(step, 2.5, 600)
+            display.log_step(step, {"loss": 2.5}, 600)
         display.warn("late")
         first, *progress, warning = Path("job.log").read_text().splitlines()  # before the file is closed
     assert re.fullmatch(f"{STAMP}step 0/7,200", first) and re.fullmatch(f"{STAMP}Warning: late", warning)

@@ -390,7 +390,7 @@ def test_refreshing_takes_a_bounded_share_of_the_time(monkeypatch):
     report = run_page.ReportFile(Path("run"))
     for step in range(10_000):
         now[0] += 1
-        report.log_step(step, 1.0, 1)
+        report.log_step(step, {"loss": 1.0}, 1)
     assert writes[0] < 5 and 0.009 < 5 * len(writes[2:]) / now[0] < 0.01
 
 

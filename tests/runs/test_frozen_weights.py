@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 import etude
 from etude.runs import checkpoint, checkpoint_writer
 from etude.runs.checkpoint import Checkpoint
-from etude.runs.frozen_weights import fingerprints
+from etude.utils.fingerprints import fingerprints
 from etude.utils.remote_fs import RemoteFS, UnreachableError
 
 import support

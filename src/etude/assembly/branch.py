@@ -44,6 +44,7 @@ from etude.utils.files import MANIFEST, display_path
 from etude.utils.logging import logger
 
 _FIXED_BY_THE_WEIGHTS = ("model.", "tokenizer.", "optim.name", "objective.name")
+_ORDER_KEYS = ("data.weights", "data.restart")
 _CONTEXT_KEYS = ("model.max_positions", "model.rope_theta", "model.rope_factor")  # which no weight fixes
 _LEAVING_THE_PHASES = ("data.", "seed", "train.cooldown", "optim.schedule", "optim.warmup", "optim.restart")
 _SWITCH_FINAL_LR_RATIO = 0.1  # where the switch_linear schedule ends
@@ -203,6 +204,8 @@ class BranchParent:
         another way. `splits` are those of the `objective`, which is built for `first_phase`.
         """
         config, feed, parent = objective.setup.config, splits.train, self.progress.without_best()
+        if objective.fixed_data:
+            self._refuse_other_examples(config, data)
         progress = replace(parent, branched_at=parent.step, schedule=None)
         progress = replace(progress, skipped_in_a_row=0, usual_loss=None, high_in_a_row=0, rollbacks=0)
         has_memory = bool(objective.initial_carry())
@@ -235,6 +238,18 @@ class BranchParent:
         if rewinds:
             return moved.with_data_rewound()
         return replace(moved, phase_cursor=-self._count_earlier_examples(config, splits, reached))
+
+    def _refuse_other_examples(self, config: Config, data: dict[str, Any]) -> None:
+        before, now = to_settings(self.config), to_settings(config)
+        keys = (
+            key for key in now if key.startswith("data.") and key not in {*FREE_KEYS, *data, *_ORDER_KEYS}
+        )
+        changed = [key for key, value in data.items() if value != self.run.record().data.get(key)]
+        if changed := [*changed, *(key for key in keys if now[key] != before[key])]:
+            raise ConfigError(
+                f"{changed[0]} differs from that of train.branch_from, but {config.objective.name} keeps "
+                "what it found for each row. Start a new run, with that one as model.pretrained."
+            )
 
     def _count_earlier_examples(self, config: Config, splits: Splits[Any], reached: Bookmark) -> int:
         """Return what was read before a phase last reset the cursor, which a branch's length includes."""

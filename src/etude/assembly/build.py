@@ -122,9 +122,9 @@ class RunInputs:
             # No run may replace a model that is listed here. `null` says that this one has not been opened.
             self.saved_configs.setdefault(saved.lora.base, None)
 
-    def _open_frozen(self, key: str, headless: bool) -> FrozenModel:
+    def _open_frozen(self, key: str, headless: bool, name: str | None = None) -> FrozenModel:
         """Open the model that a config key names, such as a teacher, and check that it has not changed."""
-        saved = self._find(to_settings(self.config)[key])
+        saved = self._find(name or to_settings(self.config)[key])
         digest, saved_tokenizer = saved.digest(), saved.tokenizer()
         if self.saved_configs.setdefault(_FROZEN_DIGEST + key, digest) != digest:
             raise ModelError(f"{key}: {saved.name} has other weights than when this run began.")

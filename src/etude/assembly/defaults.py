@@ -16,6 +16,7 @@ from etude.data.text.corpus import TextDataset
 from etude.data.text.packing import passage_splits
 from etude.hf.families.registry import find_buildable_family, has_chosen_size
 from etude.model.config import TransformerConfig
+from etude.objectives.finetune.base import TaskObjective
 from etude.objectives.pretrain.causal import Causal
 from etude.objectives.registry import find_objective, list_variants
 from etude.utils.rng import Stream
@@ -217,8 +218,10 @@ def fine_tuning_lr_defaults(
         lr = max(lr, min(1e-3, max(2e-4, 10 * lr)))
     elif config.model.freeze == "all":
         lr = 3e-3
+    kind = find_objective(config.objective.name)
+    factor = kind.lr_factor if issubclass(kind, TaskObjective) else 1.0
     return {
-        "optim.lr": 1e-3 if config.optim.name == "muon" else float(f"{lr:.2g}"),
+        "optim.lr": float(f"{factor * (1e-3 if config.optim.name == 'muon' else lr):.2g}"),
         "optim.adamw_lr_ratio": 0.05,
         "optim.embedding_lr_ratio": 1.0,
     }

@@ -43,7 +43,8 @@ def _absolute(value: Any) -> Any:
     return str(expand_user(value).absolute()) if isinstance(value, str) else value
 
 
-def _absolute_if_local(value: Any) -> Any:
+def absolute_if_local(value: Any) -> Any:
+    """Make a model's name absolute if it is a path that exists, and leave a name on the hub as it is."""
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     # Path.exists would raise for a name that is too long.
     is_local = isinstance(value, str) and os.path.exists(expand_user(value))  # noqa: PTH110
@@ -72,5 +73,5 @@ LocalPath = Annotated[str, BeforeValidator(_absolute), WithJsonSchema({"type": "
 Encoding = Annotated[str, AfterValidator(_text_encoding)]
 ClassName = Annotated[str, BeforeValidator(user_code.absolute_name)]
 ModelName = Annotated[
-    str, BeforeValidator(_absolute_if_local), WithJsonSchema({"type": "string", "format": "model"})
+    str, BeforeValidator(absolute_if_local), WithJsonSchema({"type": "string", "format": "model"})
 ]

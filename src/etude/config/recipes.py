@@ -10,6 +10,7 @@ from typing import Any
 
 from etude.config import user_code
 from etude.config.fields import Section
+from etude.config.rewards import REWARD_KEY, list_reward_functions
 from etude.config.schema import Config
 from etude.config.settings import (
     DATA_KEYS,
@@ -29,7 +30,7 @@ from etude.utils.urls import is_url
 _BUILT_IN = Path(__file__).parent.parent / "recipes"
 MAX_EXTENDS_DEPTH = 32  # of files that extend each other
 _QUOTED_CHARACTERS = 200
-_CODE_KEYS = ("objective.name", "callbacks")
+_CODE_KEYS = ("objective.name", "callbacks", REWARD_KEY)
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ def check_code_reachable(config: Config) -> None:
 
 
 def allow_user_code(config: Config) -> None:
-    """Let this process run the files that the config names for its objective and callbacks."""
+    """Let this process run the files that the config names for its objective, callbacks and rewards."""
     user_code.allow(name for _, name in _user_classes(config))
 
 
@@ -212,17 +213,20 @@ def _exists(path: str) -> bool:
 
 
 def _to_class_names(value: Any) -> Any:
-    """Replace classes and callback objects, which Python callers may give, by their names."""
+    """Replace classes, functions and callback objects, which Python callers may give, by their names."""
     if isinstance(value, list | tuple):
         return [_to_class_names(entry) for entry in value]
     if isinstance(value, Mapping):
         return {key: _to_class_names(item) if key == "name" else item for key, item in value.items()}
     if isinstance(value, Section):
-        return {"name": user_code.register_class(type(value)), **value.model_dump(mode="json")}
-    return user_code.register_class(value) if isinstance(value, type) else value
+        return {"name": user_code.register(type(value)), **value.model_dump(mode="json")}
+    return user_code.register(value) if callable(value) else value
 
 
 def _user_classes(config: Config) -> list[tuple[str, str]]:
-    """Return the key and the class name of the objective and of each callback."""
+    """Return the key and the name of the objective, of each callback and of each reward function."""
     callbacks = [("callbacks", entry.name) for entry in config.callbacks]
-    return [("objective.name", config.objective.name), *callbacks]
+    in_phases = (flatten(phase).get(REWARD_KEY) for phase in config.phases or ())
+    given = config.objective.model_dump().get("reward"), *in_phases
+    rewards = [(REWARD_KEY, name) for value in given for name in list_reward_functions(value)]
+    return [("objective.name", config.objective.name), *callbacks, *rewards]

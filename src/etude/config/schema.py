@@ -278,7 +278,7 @@ class ObjectiveConfig(Section):
 
     name: ClassName = "causal"
     """What the model learns: causal, masked, electra, glm, tera, mockingjay, classify, choice, tag, cloze,
-    instruct, reward, distill, supernet, debias, `own` (that of model.pretrained), or your own as
+    instruct, dpo, reward, grpo, distill, supernet, debias, `own` (that of model.pretrained), or your own as
     `file.py:Class` or `module:Class`."""
 
     def unused(self) -> dict[str, str]:

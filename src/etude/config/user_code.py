@@ -1,4 +1,4 @@
-"""Classes of the user's own, named as `file.py:Class` or `module:Class`.
+"""Classes and functions of the user's own, named as `file.py:Class` or `module:Class`.
 
 A file runs only if the command's own recipe names it, and never because a stored config does. Stored
 names are matched without their folder, so a project may move.
@@ -6,7 +6,8 @@ names are matched without their folder, so a project may move.
 
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -17,9 +18,15 @@ from etude.errors import ConfigError, suggest
 from etude.utils.files import display_path, expand_user, file_digest
 
 _FILE_AND_CLASS = re.compile(r"(.+\.py):(\w+)", re.DOTALL)
+_MODULE_AND_CLASS = re.compile(r"[\w.]+:\w+")
 _allowed: dict[str, str] = {}  # absolute names, by their portable form
-_registered: dict[str, type] = {}  # classes that Python callers passed, by name
+_registered: dict[str, Any] = {}  # the classes and functions that Python callers passed, by name
 _importing: list[Path] = []
+
+
+def is_code(name: str) -> bool:
+    """Return whether a name has the form of a class or a function, and not that of a model."""
+    return bool(_FILE_AND_CLASS.fullmatch(name) or _MODULE_AND_CLASS.fullmatch(name))
 
 
 def absolute_name(name: Any) -> Any:
@@ -34,8 +41,10 @@ def portable_name(name: str) -> str:
     return f"{Path(found[1]).name}:{found[2]}" if found else name
 
 
-def register_class(kind: type) -> str:
-    """Remember a class, and return a name by which other processes and later commands can find it."""
+def register(kind: Any) -> str:
+    """Remember a class or function, and return a name by which other processes and commands can find it."""
+    if not getattr(kind, "__name__", "").isidentifier():  # a run is known by the names of its code
+        raise ConfigError("A function needs a name of its own here. Define it with def, and not with lambda.")
     module = sys.modules.get(kind.__module__)
     file = getattr(module, "__file__", None) or ""
     # A file that is no part of a package is named by its path.
@@ -50,7 +59,7 @@ def allow(names: Iterable[str]) -> None:
     if _importing:
         file = display_path(_importing[-1])
         raise ConfigError(f"{file} trains when it is imported. Put that under `if __name__ == '__main__':`.")
-    _allowed.update({portable_name(name): name for name in names if _FILE_AND_CLASS.fullmatch(name)})
+    _allowed.update({portable_name(name): name for name in names if is_code(name)})
 
 
 def allowed_names() -> list[str]:
@@ -69,8 +78,23 @@ def check_reachable(key: str, name: str) -> None:
 
 def find_class(key: str, name: str, base: type) -> Any:
     """Import the subclass of `base` that has this name. Errors cite the config key `key`."""
-    if _FILE_AND_CLASS.fullmatch(name) and portable_name(name) not in _allowed:
+    if _FILE_AND_CLASS.fullmatch(name):
+        _require_allowed(key, name)
+    return _find(key, name, partial(_is_subclass, base=base), f"a subclass of {base.__name__}")
+
+
+def find_function(key: str, name: str) -> Any:
+    """Import the function that has this name. Since any would run, even a module's has to be allowed."""
+    _require_allowed(key, name)
+    return _find(key, name, callable, "a function")
+
+
+def _require_allowed(key: str, name: str) -> None:
+    if portable_name(name) not in _allowed:
         raise ConfigError(f"That run's {key} is code of its own. To run it, give {key}={name}.")
+
+
+def _find(key: str, name: str, fits: Callable[[Any], bool], expected: str) -> Any:
     name = _allowed.get(portable_name(name), name)
     place, _, attribute = name.rpartition(":")
     found = _registered.get(name)
@@ -82,10 +106,10 @@ def find_class(key: str, name: str, base: type) -> Any:
             raise ConfigError(f"{key}={name}: {reason}.") from None
         found = getattr(module, attribute, None)
         if found is None:
-            classes = [own for own, value in vars(module).items() if _is_subclass(value, base)] or ["nothing"]
-            raise ConfigError(f"{key}={name}: there is no {attribute} in it. {suggest(attribute, classes)}")
-    if not _is_subclass(found, base):
-        raise ConfigError(f"{key}={name}: that is not a subclass of {base.__name__}.")
+            others = [own for own, value in vars(module).items() if fits(value)] or ["nothing"]
+            raise ConfigError(f"{key}={name}: there is no {attribute} in it. {suggest(attribute, others)}")
+    if not fits(found):
+        raise ConfigError(f"{key}={name}: that is not {expected}.")
     return found
 
 

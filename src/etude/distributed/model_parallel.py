@@ -18,10 +18,10 @@ from torch import Tensor, nn
 from etude.distributed.device import fork_generators
 from etude.model.attention import Attention, QueriesAndKeys
 from etude.model.experts import Experts, SparseMLP, StackedLinear
-from etude.model.layers import MLP, Embedding, Linear, OutputLayer, RMSNorm
+from etude.model.layers import MLP, Embedding, Linear, OutputLayer, Projection, RMSNorm
 from etude.model.networks import Network
 from etude.ops.collectives import all_to_all, copy_to_group, max_over_group, sum_over_group
-from etude.ops.cross_entropy import AddedRows, SoftTargets, TokenLoss, VocabularySplit, linear_cross_entropy
+from etude.ops.cross_entropy import VocabularySplit
 from etude.ops.grouped import Groups, add_biases, grouped_linear
 from etude.ops.layers import rms_norm, widen_rows
 from etude.ops.linear import linear
@@ -241,20 +241,11 @@ class VocabParallelOutput(OutputLayer):
         own = linear(copy_to_group(self.group, input), local_shard(self.weight), local_shard(self.bias))
         return sum_over_group(self.group, F.pad(own, (ids.start, size - ids.stop)))
 
-    def local_loss(self, hidden: Tensor, targets: Tensor, soft: SoftTargets | None) -> TokenLoss:
-        hidden, split = copy_to_group(self.group, hidden), _vocabulary_split(self)
-        weight, bias = local_shard(self.weight), local_shard(self.bias)
-        rows = getattr(self, "lora", None)  # the rows of some tokens may train while the embedding is frozen
-        added = rows and AddedRows(rows.ids, copy_to_group(self.group, rows.update))
-        return linear_cross_entropy(
-            hidden,
-            weight,
-            bias,
-            targets,
-            split=split,
-            soft=soft,
-            rows=added,
-            z_loss_weight=self.active_z_loss,
+    def projection(self, hidden: Tensor) -> Projection:
+        hidden, _, _, _, rows = super().projection(copy_to_group(self.group, hidden))
+        rows = rows and rows._replace(update=copy_to_group(self.group, rows.update))
+        return Projection(
+            hidden, local_shard(self.weight), local_shard(self.bias), _vocabulary_split(self), rows
         )
 
 

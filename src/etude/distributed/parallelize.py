@@ -4,9 +4,9 @@ import os
 import shutil
 import sys
 import warnings
-from collections.abc import Callable, Collection, Mapping
-from contextlib import AbstractContextManager, nullcontext
-from functools import cache, partial
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache, cached_property, partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from etude.config.schema import ResolvedConfig, TrainConfig
 from etude.distributed.context import DistributedContext
-from etude.distributed.device import DTYPES, find_device
+from etude.distributed.device import DTYPES, find_device, free_memory
 from etude.distributed.layouts import gather_dtype, rounds_frozen_weights
 from etude.distributed.model_parallel import reconcile_gradients
 from etude.errors import ConfigError
@@ -35,6 +35,7 @@ from etude.ops.matmul import choose_packed, pack_weights
 # Bytes. With a training batch, packing gains a tenth at most, which is not worth much memory. What is free
 # has no say, so that a resumed run chooses the same.
 _ROOM_FOR_PACKED = 2**29
+_ROOM_FOR_GATHERED = 0.4  # of the free memory. It changes no bits, so it may differ when a run resumes.
 _COMPILERS = {"darwin": "clang++", "win32": "cl"}  # the only ones that PyTorch looks for
 
 
@@ -52,7 +53,7 @@ class ParallelModel:
         dtype: torch.dtype,
         from_checkpoint: Mapping[Tensor, torch.dtype],
     ) -> None:
-        self._parallel, blocks = config.parallel, repeated_blocks(module)
+        self._parallel, self._context, blocks = config.parallel, context, repeated_blocks(module)
         self.module: Any = module
         # What to multiply a loss by. Each rank of a context group has the whole loss, and answers for a part.
         self.loss_factor = 1 / context.context_parallel_size
@@ -118,6 +119,31 @@ class ParallelModel:
         result = method(*arguments)
         self.reshard()
         return result
+
+    @contextmanager
+    def staying_gathered(self) -> Iterator[None]:
+        """Within the block, have FSDP gather each unit once and not for every token, if all of them fit."""
+        units = self._units_that_fit
+        for unit in units:
+            unit.set_reshard_after_forward(False, recurse=False)
+        try:
+            yield
+        finally:
+            for unit in units:
+                unit.set_reshard_after_forward(True, recurse=False)
+                unit.reshard()
+
+    @cached_property
+    def _units_that_fit(self) -> list[Any]:
+        if not (self._sharded and self._parallel.shard):
+            return []
+        whole = sum(each.numel() * each.itemsize for each in self.module.parameters())
+        room = _ROOM_FOR_GATHERED * free_memory(self._context.device, self._context.world_size)
+        if self._context.any_rank([whole > room])[0]:
+            return []
+        return [
+            each for each in self.module.modules() if each is not self.module and hasattr(each, "reshard")
+        ]
 
     def reshard(self) -> None:
         """Free the root's gathered weights, which passes with no backward leave in place."""

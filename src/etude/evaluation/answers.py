@@ -19,14 +19,11 @@ from etude.evaluation.likelihood import KeyedRow, score_token_rows
 from etude.evaluation.registry import EvalOptions
 from etude.evaluation.result import EvalResult, bootstrap_stderr, mean_with_stderr, ratio_with_stderr
 from etude.evaluation.rows import EvalRows
-from etude.inference.batching import extend_rows, generating_own_rows
+from etude.inference.batching import generate_on_replicas
 from etude.inference.generate import Sampling, find_plain_texts
 from etude.inference.model import Model
 from etude.inference.sampling import TokenSampler
 from etude.inference.sequences import Continuation, Filling, Generated
-from etude.model.networks import TokenPredictor
-from etude.tasks.base import in_row_order
-from etude.tasks.replicas import count_replicas, map_batches
 from etude.tasks.text_metrics import text_metric, text_tallies
 from etude.utils.logging import logger, report_progress
 
@@ -71,7 +68,8 @@ def evaluate_answers(model: Model, data: str, options: EvalOptions) -> EvalResul
     if not math.isfinite(metrics.get("loss", 0)):  # generation would raise, and so end a run that scores it
         logger.warning("The loss is not finite, so no answers are generated.")
         return EvalResult(metrics | {"rows": len(rows)})
-    written = _generate(network, started)
+    groups, greedy = [[row] for row in started], TokenSampler(temperature=0)
+    written = [tokens for (tokens,) in generate_on_replicas(network, groups, greedy, "Answering")]
     replies = [row.read_reply(tokens) for row, tokens in zip(rows, written, strict=True)]
     truncated = [tokens[-1] not in row.stop_ids for row, tokens in zip(rows, written, strict=True)]
     _warn_of_truncation(sum(truncated), len(rows), limit, longest)
@@ -168,22 +166,6 @@ def _score_references(model: Model, rows: Sequence[_Encoded]) -> tuple[dict[str,
             "tokens. The loss leaves out what lies beyond it, and the model may answer without their start."
         )
     return ratio_with_stderr("loss", nats, counts) if pieces else {}, cut_rows
-
-
-def _generate(network: TokenPredictor, rows: Sequence[Generated]) -> list[list[int]]:
-    """Return each row's new tokens. A replica gets all of its rows at once, to batch continuously."""
-    starts = [len(row.tokens) for row in rows]
-
-    def run(own: list[int]) -> list[list[int]]:
-        done = 0
-        with generating_own_rows(network):
-            for ended in extend_rows(network, [rows[at] for at in own], TokenSampler(temperature=0)):
-                done += len(ended) * count_replicas()
-                report_progress("Answering", min(done, len(rows)), len(rows))
-        return [rows[at].tokens[starts[at] :] for at in own]
-
-    # Rows of like length waste the least where a cache pads them.
-    return in_row_order(map_batches(run, [sorted(range(len(rows)), key=starts.__getitem__, reverse=True)]))
 
 
 def _warn_of_truncation(truncated: int, rows: int, limit: int, longest: int) -> None:

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from itertools import chain
 
 import torch
 
@@ -12,15 +12,22 @@ from etude.inference.sampling import TokenSampler
 from etude.inference.sequences import Generated
 from etude.model.layout import Layout
 from etude.model.networks import TokenPredictor
-from etude.tasks.replicas import in_lockstep
+from etude.tasks.base import in_row_order
+from etude.tasks.replicas import in_lockstep, is_filler, map_batches
+from etude.utils.logging import report_progress
 
 _MOST_ROWS = {"cpu": 64, "mps": 64, "cuda": 256}  # with more, a token takes no less time
 # Beyond the first rows, another joins only if all of them together cannot grow past this many tokens.
 _FIRST_ROWS, _MOST_TOKENS = 32, 2**16
 
 
-def generating_own_rows(network: TokenPredictor) -> AbstractContextManager[None]:
-    """Return a context in which each replica may generate rows of its own, even if they share weights."""
+def generate_on_replicas(
+    network: TokenPredictor, groups: Sequence[Sequence[Generated]], sampler: TokenSampler, task: str | None
+) -> list[list[list[int]]]:
+    """Return every row's new tokens, on every rank, and show the progress under the name of any `task`.
+
+    A group's rows stay together, to share their prompt. A replica gets all of its rows at once.
+    """
 
     @torch.no_grad()
     def idle_pass() -> None:
@@ -28,7 +35,19 @@ def generating_own_rows(network: TokenPredictor) -> AbstractContextManager[None]
         with without_overflow_checks():
             network.logits(token, Layout.of([1], causal=True).to(network.device))
 
-    return in_lockstep(network.token_embedding, idle_pass)
+    def run(batch: list[int]) -> list[list[list[int]]]:
+        own = [] if is_filler() else [groups[index] for index in batch]
+        starts, done = {row: len(row.tokens) for row in chain(*own)}, 0
+        with in_lockstep(network.token_embedding, idle_pass):
+            for ended in extend_rows(network, list(starts), sampler):
+                done += len(ended)
+                if task:
+                    report_progress(task, done, len(starts))
+        return [[row.tokens[starts[row] :] for row in group] for group in own]
+
+    # Rows of like length waste the least where a cache pads them.
+    longest_first = sorted(range(len(groups)), key=lambda index: -len(groups[index][0].tokens))
+    return in_row_order(map_batches(run, [longest_first]))
 
 
 @torch.no_grad()

@@ -5,17 +5,19 @@ Their weights start empty: `initialise` or a checkpoint fills them.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from etude.model.config import TransformerConfig
-from etude.model.token_split import split_loss
-from etude.ops.cross_entropy import AddedRows, SoftTargets, TokenLoss, linear_cross_entropy
+from etude.model.token_split import split_loss, split_tokens
+from etude.ops.cross_entropy import AddedRows, SoftTargets, TokenLoss, VocabularySplit, linear_cross_entropy
 from etude.ops.dispatch import eager_on_cpu
 from etude.ops.layers import dropout, gelu_tanh, rms_norm, swiglu, widen_rows
 from etude.ops.linear import for_products, linear
+from etude.ops.log_probs import linear_log_probs
 
 _SINUSOID_BASE = 10000.0
 _FEW_OUTPUTS = 1024
@@ -41,6 +43,16 @@ class Linear(nn.Linear):
 
 class BranchOutput(Linear):
     """The last projection of a residual branch."""
+
+
+class Projection(NamedTuple):
+    """The operands of an output layer's product, as the fused losses take them."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    split: VocabularySplit | None
+    rows: AddedRows | None
 
 
 class OutputLayer(Linear):
@@ -69,14 +81,26 @@ class OutputLayer(Linear):
 
     def loss(self, hidden: Tensor, targets: Tensor, soft: SoftTargets | None = None) -> TokenLoss:
         """Return the cross-entropy of its logits, without holding them all at once."""
-        return split_loss(self.local_loss, hidden, targets, soft)
+        return split_loss(self._local_loss, hidden, targets, soft)
 
-    def local_loss(self, hidden: Tensor, targets: Tensor, soft: SoftTargets | None) -> TokenLoss:
-        """Return the `loss` of the tokens that this rank scores. Tensor parallelism overrides this."""
+    def log_probs(self, hidden: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
+        """Return each target's log-probability, [tokens], with its gradient and without all the logits."""
+        tokens = split_tokens(hidden)
+        hidden, weight, bias, split, rows = self.projection(tokens.own(hidden))
+        if temperature != 1:
+            hidden, bias = hidden / temperature, None if bias is None else bias / temperature
+        return tokens.gather(linear_log_probs(hidden, weight, bias, tokens.own(targets), split, rows))
+
+    def projection(self, hidden: Tensor) -> Projection:
+        """Return what this rank multiplies for its logits. Tensor parallelism overrides this."""
         rows = getattr(self, "lora", None)  # the rows of some tokens may train while the embedding is frozen
-        added = rows and AddedRows(rows.ids, rows.update)
+        added = AddedRows(rows.ids, rows.update) if rows and rows.is_on else None
+        return Projection(hidden, self.weight, self.bias, None, added)
+
+    def _local_loss(self, hidden: Tensor, targets: Tensor, soft: SoftTargets | None) -> TokenLoss:
+        hidden, weight, bias, split, rows = self.projection(hidden)
         return linear_cross_entropy(
-            hidden, self.weight, self.bias, targets, soft=soft, rows=added, z_loss_weight=self.active_z_loss
+            hidden, weight, bias, targets, split=split, soft=soft, rows=rows, z_loss_weight=self.active_z_loss
         )
 
 

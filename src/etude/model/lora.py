@@ -5,7 +5,8 @@ frozen embedding or output layer can train too, as `peft`'s trainable tokens do.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -122,6 +123,8 @@ def _body_parameters(network: Network) -> list[Tensor]:
 class LowRank(nn.Module):
     """The low-rank product that is added to one frozen layer's output, or one for each of its experts."""
 
+    is_on = True
+
     def __init__(self, shape: tuple[int, ...], rank: int, scale: float, dropout: float) -> None:
         super().__init__()
         *experts, outputs, inputs = shape
@@ -179,15 +182,29 @@ def is_transposed(layer: nn.Module) -> bool:
     return type(layer).__name__ == "Conv1D" or getattr(layer, "is_transposed", False)
 
 
+@contextmanager
+def without_lora(network: Network) -> Iterator[None]:
+    """Within the context, run the network without its adapter, but with any embeddings that train whole."""
+    added = [each for each in network.modules() if isinstance(each, LowRank | TokenRows)]
+    for each in added:
+        each.is_on = False
+    try:
+        yield
+    finally:
+        for each in added:
+            each.is_on = True
+
+
 def _add_product(layer: Any, inputs: tuple[Any, ...], output: Tensor) -> Tensor:
-    return layer.lora(output, *inputs)
+    return layer.lora(output, *inputs) if layer.lora.is_on else output
 
 
 def _shadow_stacks(experts: Any, inputs: tuple[Any, ...]) -> None:
     """Hide each stack behind its adapted value for one pass, since the module reads them as it pleases."""
     for name, product in experts.lora.items():
-        update = _update(experts, product.scale, product.up.weight, product.down.weight)
-        vars(experts)[name] = getattr(experts, name) + update
+        if product.is_on:
+            update = _update(experts, product.scale, product.up.weight, product.down.weight)
+            vars(experts)[name] = getattr(experts, name) + update
 
 
 def _unshadow_stacks(experts: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -207,6 +224,8 @@ def _uniform(shape: torch.Size, stream: Stream) -> Tensor:
 
 class TokenRows(nn.Module):
     """What training adds to the rows of some tokens. It has gradients and optimizer state for those alone."""
+
+    is_on = True
 
     def __init__(self, ids: Sequence[int], update: nn.Parameter) -> None:
         super().__init__()
@@ -231,6 +250,8 @@ def add_token_rows(root: nn.Module, weights: Sequence[Tensor], ids: Sequence[int
 
 
 def _add_to_embeddings(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    if not layer.lora.is_on:
+        return output
     tokens, update = inputs[0], layer.lora.update
     matches = tokens[..., None] == to_device(np.array(layer.lora.ids), tokens.device)  # [..., ids]
     scale = getattr(layer, "embed_scale", 1.0)  # Gemma's embedding scales the rows that it looks up
@@ -238,6 +259,8 @@ def _add_to_embeddings(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -
 
 
 def _add_to_logits(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    if not layer.lora.is_on:
+        return output
     ids = to_device(np.array(layer.lora.ids), output.device)
     return output.index_add(-1, ids, F.linear(inputs[0], layer.lora.update).to(output.dtype))
 

@@ -20,7 +20,7 @@ from etude.model.layers import ACTIVATIONS, Embedding, Linear, OutputLayer, make
 from etude.model.layout import Layout
 from etude.model.lazy_weights import get_source
 from etude.model.transformer import Trace, Transformer, run_to_depth, run_traced, run_with_memory
-from etude.ops.cross_entropy import SoftTargets, TokenLoss, cross_entropy
+from etude.ops.cross_entropy import SoftTargets, TokenLoss, cross_entropy, log_probs
 
 DTypeName = Literal["float32", "bfloat16", "float16"]
 PromptEncoder = Literal["none", "mlp", "lstm"]
@@ -41,6 +41,12 @@ class HeadOutput(NamedTuple):
         if self.layer is None:
             return cross_entropy(self.values, targets, soft)
         return self.layer.loss(self.values, targets, soft)
+
+    def log_probs(self, targets: Tensor, temperature: float = 1.0) -> Tensor:
+        """Return the log-probability of each of the `targets`, for a loss that is any function of those."""
+        if self.layer is None:
+            return log_probs(self.values / temperature, targets)
+        return self.layer.log_probs(self.values, targets, temperature)
 
 
 class Network(nn.Module, ABC):

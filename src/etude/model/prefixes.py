@@ -56,7 +56,9 @@ def share_prefixes(rows: Sequence[Indices]) -> tuple[Layout, Indices] | None:
     index, indices, starts, total = PrefixIndex[int](), list[Indices](), list[int](), 0
     for number, row in enumerate(rows):
         source, shared = index.add(number, row.tolist())
-        is_copy = shared == len(row)  # it is read in full, since a row's memory is measured on copies of one
+        # A copy is read in full, since a row's memory is measured on copies of one.
+        is_copy = source != number and shared == len(row) == len(rows[source])
+        shared = min(shared, len(row) - 1)  # each row keeps a token of its own
         if is_copy or (len(row) > _SHORT_ROW and shared < _LEAST_OF_A_LONG_ROW * len(row)):
             shared = 0
         own = np.arange(total, total + len(row) - shared)

@@ -60,10 +60,25 @@ class Output(NamedTuple):
     answers: Sequence[Mapping[str, Any]] = ()  # if it `predicts` and is not training: one for each example
 
 
+class Precision(NamedTuple):
+    """The dtypes in which a run makes its passes."""
+
+    training: torch.dtype
+    scoring: torch.dtype  # of held-out data
+
+
+class Rollout(NamedTuple):
+    """The result of `OnPolicy.roll_out`, which is the same on every rank."""
+
+    examples: Sequence[Any]  # for `collate`: at least one, and for held-out prompts one for each
+    details: Mapping[str, Any] = MappingProxyType({})  # to show now and then, in values that JSON can hold
+
+
 class AssemblyHooks:
     """What is asked of an objective's class while a run is put together, before there is an instance."""
 
     fixed_options: ClassVar[tuple[str, ...]] = ()  # the options that no phase or branch may change
+    fixed_data: ClassVar[bool] = False  # whether its buffers are about its examples, which so cannot change
     movable_keys: ClassVar[tuple[str, ...]] = ()  # keys whose paths may change on resume, if contents match
     token_budget_factor: ClassVar[float] = 1.0  # scales the default length of pre-training
     prepares: ClassVar[bool] = False  # whether `etude prepare` should call `splits`, for its slow work
@@ -107,6 +122,12 @@ class TrainingHooks:
         """Return the starting value of the state that one row of the batch hands from step to step."""
         return {}
 
+    def before_run(self, precision: Precision) -> None:
+        """Run once on the weights that a run starts from, without gradients or dropout.
+
+        Here `map_batches` divides work among the ranks. Keep any results in buffers.
+        """
+
     def before_phase(self) -> None:
         """Run once, without gradients, before the first step of a run or a phase."""
 
@@ -146,6 +167,7 @@ class Objective(AssemblyHooks, TrainingHooks, EvaluationHooks, nn.Module, ABC, G
     frozen: tuple[str, ...] = ()  # the names of submodules that are neither trained nor saved
     declared_metrics: Sequence[Metric] = ()  # needed only where a name does not give the direction
     best_by = "loss"  # the validation metric that chooses the best model
+    progress_metrics: Sequence[str] = ("loss",)  # the training metrics that show how it is going
 
     def __init__(self, setup: Setup) -> None:
         super().__init__()
@@ -241,6 +263,22 @@ class HasBaseline(Protocol):
         Such a predictor gives the commonest class, say, or the mean, as found in the training data. It runs
         no network. The trainer sums these outputs as it does the model's and hands them to `metrics`, so both
         are scored on the same examples, masks and weights. Leave out a term that has no trivial value.
+        """
+
+
+@runtime_checkable
+class OnPolicy(Protocol):
+    """An objective that learns from what the model itself writes. Its `splits` give only the prompts.
+
+    `collate` must also take those, as if they had their longest answers, since memory is planned on them.
+    """
+
+    def roll_out(
+        self, prompts: Sequence[Any], streams: Sequence[Stream], dtype: torch.dtype, training: bool
+    ) -> Rollout:
+        """Answer the prompts of a whole step, or those that are held out, with passes in `dtype`.
+
+        This runs on every rank, without gradients or dropout, and `map_batches` divides work among them.
         """
 
 

@@ -22,6 +22,8 @@ BUILT_IN = {
     "cloze": "etude.objectives.finetune.cloze:Cloze",
     "instruct": "etude.objectives.finetune.instruct:Instruct",
     "reward": "etude.objectives.align.reward:Reward",
+    "dpo": "etude.objectives.align.dpo:Dpo",
+    "grpo": "etude.objectives.align.grpo:Grpo",
     "distill": "etude.objectives.compress.distill:Distill",
     "distill_causal": "etude.objectives.compress.distill:DistillCausal",
     "distill_masked": "etude.objectives.compress.distill:DistillMasked",

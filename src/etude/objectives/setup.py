@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -53,6 +53,13 @@ class FrozenModel(NamedTuple):
     tokenizer: Tokenizer
     digest: str  # of its weights, and of how they are quantized
     load: Callable[[], Network]  # another copy, unsharded and on this rank's device
+
+
+class OpenFrozen(Protocol):
+    """The type of `Setup.open_frozen`."""
+
+    def __call__(self, key: str, headless: bool, name: str | None = None) -> FrozenModel:
+        """Open the MODEL that a config key names, or `name` for that key. If `headless`, a body will do."""
 
 
 class Unigram:
@@ -110,8 +117,7 @@ class Setup:
     architecture: TransformerConfig
     pretrained: Pretrained | None
     open_model: Callable[[str], Pretrained]  # takes a run, a folder or a hub name
-    # Takes the config key that names the MODEL, and whether a body without a head will do.
-    open_frozen: Callable[[str, bool], FrozenModel]
+    open_frozen: OpenFrozen
     phases: Sequence[PhaseConfig]  # all of the run's
     phase: int
     adapter: StartingAdapter | None = None  # if `model.pretrained` is one; `pretrained` is then its base

@@ -92,6 +92,7 @@ def linear_cross_entropy(
     soft: SoftTargets | None = None,
     rows: AddedRows | None = None,
     z_loss_weight: float = 0.0,
+    token_weights: Tensor | None = None,
 ) -> TokenLoss:
     """Return the cross-entropy of `F.linear(hidden, weight, bias)`, without holding all of those logits.
 
@@ -99,7 +100,8 @@ def linear_cross_entropy(
     is [tokens]. Under a `split`, the gradient of `hidden` is only this rank's part of it, and so is that
     of the added `rows`. A frozen weight may be in 16 bits, whatever the precision of the pass.
     A token's z-loss is the square of the log-sum-exp of its logits, which keeps them from drifting. Like
-    weight decay it acts through the gradient alone, so that the loss stays a cross-entropy.
+    weight decay it acts through the gradient alone, so that the loss stays a cross-entropy. So do any
+    `token_weights`, [tokens], which scale each token's gradient.
     """
     device, dtype = hidden.device.type, torch.promote_types(hidden.dtype, weight.dtype)
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else dtype
@@ -114,6 +116,7 @@ def linear_cross_entropy(
     if not torch.is_grad_enabled():  # `needs_input_grad` does not know about no_grad
         hidden, weight, bias = hidden.detach(), weight.detach(), None if bias is None else bias.detach()
     scorer = _Scorer(hidden, weight, bias, targets, split, soft, z_loss_weight)
+    scorer.token_weights = token_weights
     scorer.needs_gradient |= update is not None and update.requires_grad
     with torch.autocast(device, enabled=False):
         matrix = _OutputMatrix(weight, rows, dtype, split)
@@ -135,6 +138,11 @@ def _chunk_rows(hidden: Tensor, weight: Tensor, vocabulary: int, use_triton: boo
     if hidden.is_cuda:
         rows = 1 << (rows | 1).bit_length() - 1  # a power of two leaves no thin last chunk
     return max(_MIN_ROWS, rows)
+
+
+def log_probs(logits: Tensor, targets: Tensor) -> Tensor:
+    """Return each target's log-probability, from whole logits and in plain operations."""
+    return -F.cross_entropy(logits.float(), targets, reduction="none")
 
 
 def cross_entropy(logits: Tensor, targets: Tensor, soft: SoftTargets | None = None) -> TokenLoss:
@@ -170,6 +178,7 @@ class _Scorer:
         # Each token's log-sum-exp is added to these, which start at what centring took from its logits.
         self.log_sums: Any = torch.zeros_like(self.losses) if z_loss_weight else None
         self.z_loss_weight = z_loss_weight
+        self.token_weights: Tensor | None = None
 
     def score(self, logits: Tensor, tokens: slice, teacher_logits: Tensor | None) -> Tensor:
         """Overwrite `logits`, whose columns from `size` on are padding, with the losses' gradient.
@@ -209,6 +218,8 @@ class _Scorer:
                 scores.mul_(soft.hard_weight)
             if soft is not None:
                 scores.add_(grad_soft, alpha=soft.soft_weight)
+            if self.token_weights is not None:
+                scores.mul_(self.token_weights[tokens, None])
             logits[:, :size].copy_(scores)  # no work if they are one
         return scores
 
@@ -314,6 +325,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
                     targets, z_weight = scorer.targets[chunk, None], scorer.z_loss_weight
                     results = scorer.losses[chunk], scorer.log_sums[chunk] if z_weight else None
                     softmax_loss_(grad_logits, padded_bias, targets, size, *results, z_weight)
+                if scorer.token_weights is not None:
+                    grad_logits.mul_(scorer.token_weights[chunk, None])
                 if grad_bias is not None:
                     grad_bias += grad_logits.sum(dim=0, dtype=exact)[:size]
             else:

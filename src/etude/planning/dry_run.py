@@ -164,7 +164,10 @@ class DryRun:
             sizer = MicroBatchSizer(objective, config, context, phase.splits.tokens_per_example, record=None)
             length, stopwatch = RunLength(sys.maxsize, config.train.batch_size), Stopwatch(device)
             hooks = tracker.mark_gradients if tracker else lambda: None, lambda *_: {"loss": 0.0}
-            yield TrainStep(model, state, phase.feed, length, sizer, stopwatch, *hooks), state
+            yield (
+                TrainStep(model, state, phase.feed, length, sizer, stopwatch, *hooks, lambda *_: None),
+                state,
+            )
 
 
 def _random_like(tensor: Tensor) -> Tensor:

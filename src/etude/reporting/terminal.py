@@ -12,6 +12,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from statistics import fmean
 from typing import Any, NamedTuple, cast
 
 from rich.cells import cell_len
@@ -19,7 +20,7 @@ from rich.console import Console, ConsoleOptions
 from rich.live import Live
 from rich.text import Text
 
-from etude.reporting.wording import group_task_scores, sample_lines
+from etude.reporting.wording import group_task_scores, sample_lines, to_title
 from etude.utils.formatting import escape_controls, format_duration, format_metric, to_one_line
 from etude.utils.metrics import TASKS, MetricLogger
 from etude.utils.summary import Summary
@@ -44,7 +45,7 @@ class Terminal(MetricLogger):
         self._advanced = -math.inf  # when it last changed
         self._first: _Step | None = None  # the clock starts at its end, since it may have had to compile
         self._recent: deque[_Step] = deque(maxlen=_STEPS_FOR_SPEED)
-        self._losses: deque[float] = deque(maxlen=_STEPS_FOR_LOSS)
+        self._shown: deque[Mapping[str, float]] = deque(maxlen=_STEPS_FOR_LOSS)
 
     def note(self, message: str) -> None:
         """Show a message, with its control characters spelled out."""
@@ -66,16 +67,15 @@ class Terminal(MetricLogger):
     def start(self, step: int, steps: int) -> None:
         self._steps, self._first = steps, None
         self._recent.clear()
-        self._losses.clear()
+        self._shown.clear()
         self._show_step(step, [], is_milestone=True)
 
-    def log_step(self, step: int, loss: float, tokens: int) -> None:
+    def log_step(self, step: int, metrics: Mapping[str, float], tokens: int) -> None:
         now = _Step(step, time.monotonic(), self._recent[-1].tokens + tokens if self._recent else 0)
         self._recent.append(now)
-        self._losses.append(loss)
+        self._shown.append(metrics)
         self._first = first = self._first or now
-        losses = list(filter(math.isfinite, self._losses)) or [loss]
-        fields = [f"loss {sum(losses) / len(losses):.3f}"]
+        fields = [_format_mean(name, [each[name] for each in self._shown]) for name in metrics]
         if seconds := now.ended - self._recent[0].ended:
             speed = (now.tokens - self._recent[0].tokens) / seconds
             # Over all the steps so far, so that it allows for validations and checkpoints.
@@ -117,6 +117,12 @@ class Terminal(MetricLogger):
         self._training = Status(f"step {step:,}/{self._steps:,}", step, self._steps, fields, is_milestone)
         self._advanced = time.monotonic()
         self._screen.show(self._training)
+
+
+def _format_mean(name: str, values: Sequence[float]) -> str:
+    """Return a metric's field in the line of progress: the mean of its last finite values."""
+    mean = fmean(list(filter(math.isfinite, values)) or values[-1:])
+    return f"{to_title(name)} {mean:.{0 if name.endswith('tokens') else 3}f}"
 
 
 class _TerminalHandler(logging.Handler):

@@ -131,7 +131,7 @@ class Tracker(MetricLogger):
                 self._thread.start()
         self._step = step
 
-    def log_step(self, step: int, loss: float, tokens: int) -> None:
+    def log_step(self, step: int, metrics: Mapping[str, float], tokens: int) -> None:
         self._step = step
         self._queue_up_to(step - 1)
 

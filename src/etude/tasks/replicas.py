@@ -147,9 +147,9 @@ def in_lockstep(entry: torch.nn.Module, idle_pass: Callable[[], object]) -> Iter
             idle_pass()
 
 
-def on_every_rank(flag: bool) -> bool:
-    """Return whether all the ranks have this flag set."""
-    return all(own[0] for own in (_replicas.get() or Replicas()).all_gather(bytes([flag])))
+def gather_ranks(text: str) -> list[str]:
+    """Return the text of every rank, in their order."""
+    return [own.decode() for own in (_replicas.get() or Replicas()).all_gather(text.encode())]
 
 
 def gather_replicas(value: Result) -> list[Result]:

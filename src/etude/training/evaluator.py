@@ -31,6 +31,7 @@ from etude.training.metrics import (
     score_answers,
 )
 from etude.training.micro_batch_size import MicroBatchSizer
+from etude.training.rollout import roll_out
 from etude.training.state import Carry, TrainState
 from etude.utils.logging import report_progress, silenced
 from etude.utils.rng import HELD_OUT_STREAM
@@ -127,6 +128,10 @@ class Evaluator:
         by_source, predictions = dict[str, Jackknife](), Predictions()
         self._objective.eval()
         for name, examples in getattr(self._splits, split).items():
+            rollout = roll_out(
+                self._model, self._state, examples, range(len(examples))[:most], HELD_OUT_STREAM
+            )
+            examples = rollout.examples if rollout else examples
             score = partial(self._score_source, forward, examples, most)
             by_source[name], local = self._sizer.retry_on_oom(self._progress.step + 0.5, score, self._discard)
             if self._objective.predicts:

@@ -1,5 +1,6 @@
 """What the trainer writes down: metrics for the loggers, the run's history, and its summary."""
 
+import math
 import platform
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -18,6 +19,8 @@ from etude.training.step import StepResult
 from etude.utils.logging import logger
 from etude.utils.metrics import MetricLogger
 from etude.utils.summary import Summary, describe_reading, find_repeated_sources, format_times
+
+_MOST_DETAILS, _LEAST_STEPS_BETWEEN_DETAILS = 20, 10  # of the training steps in a run
 
 
 class Recorder:
@@ -56,6 +59,7 @@ class Recorder:
                 precision=str(self._dtype).removeprefix("torch."),
                 parameters=count_parameters(objective),
                 best_by=deciding_metric(objective),
+                progress_metrics=list(objective.progress_metrics),
                 directions=declared_directions(objective),
             )
             self._is_running = True
@@ -66,9 +70,17 @@ class Recorder:
         self._context.barrier()
 
     def log_step(self, result: StepResult) -> None:
-        """Tell the loggers that a step has ended."""
+        """Tell the loggers that a step has ended, and now and then give them its details."""
+        step, shown = (
+            self._progress.step,
+            {name: result.metrics[name] for name in self._objective.progress_metrics},
+        )
+        every = max(_LEAST_STEPS_BETWEEN_DETAILS, math.ceil(self._length.steps / _MOST_DETAILS))
+        is_due = (step == 1 or step % every == 0) and not self._config.data.confidential
         for each in self._loggers:
-            each.log_step(self._progress.step, result.metrics["loss"], result.tokens)
+            each.log_step(step, shown, result.tokens)
+            if result.details and is_due:
+                each.log_details(step, prefix_keys("train", result.details))
 
     def accumulate(self, result: StepResult) -> None:
         """Add a good step's metrics to the sums for the next line.

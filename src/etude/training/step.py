@@ -1,7 +1,7 @@
 """One optimizer step: load a global batch, accumulate its gradients, and apply them if they are finite."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from etude.data.sampler import Feed
 from etude.distributed.device import is_asynchronous
 from etude.distributed.layouts import describe_layout
 from etude.distributed.parallelize import ParallelModel
-from etude.objectives.base import Objective
+from etude.objectives.base import Objective, Precision, Rollout
 from etude.training.gradient_accumulation import (
     LocalBatch,
     MicroBatcher,
@@ -20,6 +20,7 @@ from etude.training.gradient_accumulation import (
 )
 from etude.training.metrics import DeviceSums, MetricAccumulator, Stopwatch
 from etude.training.micro_batch_size import MicroBatchSizer, count_activations
+from etude.training.rollout import call_on_replicas, roll_out
 from etude.training.state import Carry, RunLength, TrainState
 from etude.utils.rng import HELD_OUT_STREAM, Stream
 from etude.version import __version__
@@ -35,13 +36,15 @@ class StepResult(NamedTuple):
     tokens: int
     micro_batch_size: int
     flags: list[bool]  # for each that the step was given, whether any rank had it set
+    details: Mapping[str, Any]  # of its rollout, if it had one
 
 
 class TrainStep:
     """Takes optimizer steps over the examples of `feed`, and advances the state's progress.
 
     Nothing writes to the weights or the optimizer until `before_update` has returned, so a checkpoint can be
-    read from them meanwhile. The planner, whose tensors have no values, passes its own `compute_metrics`.
+    read from them meanwhile. The planner, whose tensors have no values, passes its own `compute_metrics`, and
+    a `roll_out` that generates nothing.
     """
 
     def __init__(
@@ -54,10 +57,11 @@ class TrainStep:
         stopwatch: Stopwatch,
         before_update: Callable[[], None] = lambda: None,
         compute_metrics: ComputeMetrics = MetricAccumulator.compute,
+        roll_out: Callable[..., Rollout | None] = roll_out,
     ) -> None:
         self._model, self._state, self._feed, self._length, self._sizer = model, state, feed, length, sizer
         self._stopwatch, self._before_update = stopwatch, before_update
-        self._compute_metrics = compute_metrics
+        self._compute_metrics, self._roll_out = compute_metrics, roll_out
         self._objective, self._optimizer = state.objective, state.optimizer
         self._progress, self._context = state.progress, state.context
         self._stream = Stream(state.config.seed)
@@ -72,8 +76,10 @@ class TrainStep:
         positions = self._length.batch_positions(progress.cursor)
         with self._stopwatch.on_host("data"):
             self.run_epoch_hooks()
+        rollout = self._roll_out(self._model, state, self._feed, positions, self._stream)
+        compute_gradients = partial(self._compute_gradients, positions, rollout)
         batch, device_sums, local_norm, ahead = self._sizer.retry_on_oom(
-            progress.step + 1, partial(self._compute_gradients, positions), self.discard_partial_step
+            progress.step + 1, compute_gradients, self.discard_partial_step
         )
         # Always as many numbers, since the order in which ranks add them up depends on that.
         amounts = ahead.amounts if ahead else [0.0] * len(batch.amounts)
@@ -101,13 +107,18 @@ class TrainStep:
         progress.tokens += batch.tokens
         progress.skipped_steps += 0 if is_finite else 1
         progress.skipped_in_a_row = 0 if is_finite else progress.skipped_in_a_row + 1
-        return StepResult(metrics, len(positions), batch.tokens, size, flags)
+        return StepResult(
+            metrics, len(positions), batch.tokens, size, flags, rollout.details if rollout else {}
+        )
 
     def run_epoch_hooks(self) -> None:
-        """Call the objective's `before_phase` and `before_epoch`, if the next step still needs them."""
-        progress, objective = self._progress, self._objective
+        """Call those of `before_run`, `before_phase` and `before_epoch` that the next step still needs."""
+        state, progress, objective = self._state, self._progress, self._objective
         epoch = progress.cursor // self._feed.epoch_size
         with torch.no_grad(), self._context.unwatched():
+            if not (progress.step or progress.epochs_begun):
+                precision = Precision(state.dtype, state.scoring_dtype)
+                call_on_replicas(self._model, state, objective.before_run, precision)
             if progress.step == progress.phase_start and not progress.epochs_begun:
                 self._before_update()
                 objective.before_phase()
@@ -156,16 +167,24 @@ class TrainStep:
         }
 
     def _compute_gradients(
-        self, positions: range, size: int
+        self, positions: range, rollout: Rollout | None, size: int
     ) -> tuple[LocalBatch, DeviceSums, Tensor, LocalBatch | None]:
         """Accumulate gradients. Return the batch, its sums, the local norm, and perhaps the next batch."""
-        step = self._progress.step + 1
+        step, context = self._progress.step + 1, self._context
         with self._stopwatch.on_host("data"):
-            batch = self._prefetched.pop((positions, size), None)
-            batch = batch or self._batcher(positions).split(self._feed, positions, size, self._stream, step)
+            if rollout:
+                rows = range(len(rollout.examples))
+                batcher = MicroBatcher(self._objective, context, len(rows))
+                batch = batcher.split(rollout.examples, rows, size, self._stream.fork(step), step)
+            else:
+                ready = self._prefetched.pop((positions, size), None)
+                batch = ready or self._batcher(positions).split(
+                    self._feed, positions, size, self._stream, step
+                )
         sums = accumulate_gradients(self._model, self._state, batch, self._state.carry, self._stopwatch)
-        norm, ahead, context = self._optimizer.gradient_norm(), None, self._context
-        if (is_asynchronous(context.device) or context.world_size > 1) and step < self._length.steps:
+        norm, ahead = self._optimizer.gradient_norm(), None
+        has_next = step < self._length.steps and not rollout  # the next rollout needs this step's update
+        if has_next and (is_asynchronous(context.device) or context.world_size > 1):
             with self._stopwatch.on_device("data"):  # which counts only what the device has to wait for
                 ahead = self._prefetch(self._length.batch_positions(positions.stop), size)
         return batch, sums, norm, ahead

@@ -84,8 +84,8 @@ class MetricLogger:
     def start(self, step: int, steps: int) -> None:
         """Prepare for training from `step` to `steps`, and discard whatever was logged for later steps."""
 
-    def log_step(self, step: int, loss: float, tokens: int) -> None:
-        """Note that a training step has ended. This is called for every step, so it must be quick."""
+    def log_step(self, step: int, metrics: Mapping[str, float], tokens: int) -> None:
+        """Note that a step has ended, with the few metrics that show progress. This must be quick."""
 
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         """Record training or evaluation metrics."""

@@ -96,12 +96,12 @@ class _WeightlessInputs(RunInputs):
         if not Path(name).exists() or isinstance(self._find(name), HubFormatModel | AdapterModel):
             match_saved_dtypes(frozen, dict.fromkeys(frozen, getattr(torch, dtype)))
 
-    def _open_frozen(self, key: str, headless: bool) -> FrozenModel:
+    def _open_frozen(self, key: str, headless: bool, name: str | None = None) -> FrozenModel:
         """Open it on a device that is here, since a teacher whose logits are stored has to run."""
         config = self.config
         config = config if is_here(config.train.device) else with_settings(config, {"train.device": "auto"})
-        frozen = RunInputs._open_frozen(replace(self, config=config), key, headless)
-        self._expect_dtype_of(to_settings(config)[key], frozen.network)
+        frozen = RunInputs._open_frozen(replace(self, config=config), key, headless, name)
+        self._expect_dtype_of(name or to_settings(config)[key], frozen.network)
         return frozen
 
 

@@ -294,11 +294,16 @@ class ChatColumns:
 
 def read_answer(row: Row, column: str) -> str | list[Message]:
     """Read a cell that holds an answer: a text, a message, or a list of messages."""
-    value = row.value(column)
-    items = [value] if isinstance(value, Mapping) else as_list(value)
-    if items and all(isinstance(item, Mapping) and {"role", "from"} & item.keys() for item in items):
-        return [read_message(item, row) for item in items]
-    return _read_text(row, column)
+    messages = find_messages(row.value(column))
+    return [read_message(item, row) for item in messages] if messages else _read_text(row, column)
+
+
+def find_messages(value: Any) -> list[Any]:
+    """Return the message or messages that a cell holds or spells, or none if it is anything else."""
+    items = [value] if isinstance(value, Mapping) else as_list(value) or []
+    return (
+        items if all(isinstance(item, Mapping) and {"role", "from"} & item.keys() for item in items) else []
+    )
 
 
 def _read_text(row: Row, column: str) -> str:

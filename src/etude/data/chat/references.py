@@ -52,7 +52,7 @@ class ReferenceColumns:
             replace(self.chat, completion=name).conversation(replace(row, fields=row.fields | {name: cell}))
             for name in self.references
             if name == self.chat.completion or row.has(name)
-            for cell in _split_cell(row, name)
+            for cell in split_references(row, name)
         ]
         if self.chat.completion is None:
             own = self.chat.conversation(row)
@@ -62,7 +62,7 @@ class ReferenceColumns:
         return Question(whole[0], [each.messages[-1] for each in whole]) if whole else None
 
 
-def _split_cell(row: Row, column: str) -> list[Any]:
+def split_references(row: Row, column: str) -> list[Any]:
     """Return the references in a cell. A list of messages is one, and so is most text that spells a list."""
     value = row.value(column)
     # Elsewhere such text is the answer itself, as when a model is to write JSON.

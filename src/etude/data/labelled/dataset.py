@@ -109,6 +109,10 @@ class RowDatasetBuilder(DatasetBuilder, Generic[Record]):
         """Return the texts by which rows count as duplicates, and so stay in one split."""
         return self._texts(record)
 
+    def _group(self, record: Record) -> str | None:
+        """Return what rows that differ may have in common, and then stay in one split for."""
+        return None
+
     def _stratum(self, record: Record) -> Hashable:
         """Return the record's stratum. Each stratum is held out in proportion to its size."""
         return None
@@ -231,8 +235,8 @@ class RowDatasetBuilder(DatasetBuilder, Generic[Record]):
         """
         column, record = self._config.group_column, self._earlier_record()
         texts = self._text_keys([own for _, _, own in rows])
-        if column:
-            groups = [_group(row, column) for _, row, _ in rows]
+        if column or self._group(rows[0][2]) is not None:
+            groups = [_read_group(row, column) if column else str(self._group(own)) for _, row, own in rows]
             keys = _keys(f"{column}\0{group}" for group in groups)
             # A group that is not on record follows its rows: the earlier run may have had no such column.
             follows = (record.lookup(keys) == UNSEEN) & (record.lookup(texts) != UNSEEN)
@@ -271,7 +275,7 @@ def _keys(texts: Iterable[str]) -> Keys:
     return np.fromiter(map(hash_group, texts), np.uint64)
 
 
-def _group(row: Row, column: str) -> str:
+def _read_group(row: Row, column: str) -> str:
     value = row.value(column, "data.group_column")
     if is_blank(value):
         raise row.error(f"{column!r} is empty, so the row belongs to no group")

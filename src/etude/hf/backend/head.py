@@ -1,6 +1,6 @@
 """For the transformers backend: a language model's output layer apart from the rest, for the fused loss."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from etude.model.layers import OutputLayer
 from etude.model.networks import HeadOutput
-from etude.ops.cross_entropy import SoftTargets, TokenLoss, cross_entropy
+from etude.ops.cross_entropy import SoftTargets, TokenLoss, cross_entropy, log_probs
 
 _LOGITS_AT_ONCE = 2**26
 _skipped_inputs: ContextVar[list[Tensor] | None] = ContextVar("skipped_inputs", default=None)
@@ -81,16 +81,23 @@ class _CappedOutput(OutputLayer):
         return (logits.float() / self.cap).tanh() * self.cap
 
     def loss(self, hidden: Tensor, targets: Tensor, soft: SoftTargets | None = None) -> TokenLoss:
-        """Score some tokens at a time. The backward pass computes their logits again."""
-
         def score(tokens: slice) -> TokenLoss:
             own = soft and soft._replace(logits=lambda _: soft.logits(tokens))
             return cross_entropy(self(hidden[tokens]), targets[tokens], own)
 
+        totals, *by_token = zip(*self._in_chunks(score, len(hidden)), strict=True)
+        joined: list[Any] = [None if parts[0] is None else torch.cat(parts) for parts in by_token]
+        return TokenLoss(torch.stack(totals).sum(), *joined)
+
+    def log_probs(self, hidden: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
+        def score(tokens: slice) -> Tensor:
+            return log_probs(self(hidden[tokens]) / temperature, targets[tokens])
+
+        return torch.cat(self._in_chunks(score, len(hidden)))
+
+    def _in_chunks(self, score: Callable[[slice], Any], tokens: int) -> list[Any]:
+        """Score some tokens at a time. The backward pass computes their logits again."""
         size = max(1, _LOGITS_AT_ONCE // self.layer.out_features)
         run = partial(checkpoint, score, use_reentrant=False, preserve_rng_state=False)
         run_chunk = run if torch.is_grad_enabled() else score
-        chunks = [run_chunk(slice(start, start + size)) for start in range(0, max(1, len(hidden)), size)]
-        totals, *by_token = zip(*chunks, strict=True)
-        joined: list[Any] = [None if parts[0] is None else torch.cat(parts) for parts in by_token]
-        return TokenLoss(torch.stack(totals).sum(), *joined)
+        return [run_chunk(slice(start, start + size)) for start in range(0, max(1, tokens), size)]

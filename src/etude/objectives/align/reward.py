@@ -84,6 +84,7 @@ class Reward(
     best_by = "accuracy"
     baseline_name = "preferring the longer answer"
     declared_metrics = (*HeadObjective.declared_metrics, Metric("margin", "neither"))
+    progress_metrics = ("loss", "accuracy")
     fixed_options = ("margin_column",)
 
     class Options(ChatOptions):

@@ -38,7 +38,6 @@ from etude.objectives.compress.teacher import (
     Projection,
     StoredTeacher,
     Student,
-    TopLogits,
     attention_loss,
     check_attention,
     find_student_origin,
@@ -52,6 +51,7 @@ from etude.objectives.illustration import Illustration, Piece, decoded, token_pi
 from etude.objectives.pretrain.causal import Causal, CausalBatch
 from etude.objectives.pretrain.masked import Masked, MaskedBatch
 from etude.objectives.setup import Setup
+from etude.objectives.stored import StoredOutputs
 from etude.ops.cross_entropy import SoftTargets, TokenLoss, divergences
 from etude.utils.logging import silenced
 from etude.utils.rng import Stream
@@ -199,7 +199,7 @@ class Distill(Objective[Any, Any]):
         return None
 
     @cached_property
-    def _stored(self) -> tuple[Splits[Any], TopLogits]:
+    def _stored(self) -> tuple[Splits[Any], StoredOutputs]:
         frozen, stored = self._frozen_teacher, StoredTeacher(super().splits(), self.setup)  # type: ignore[safe-super]
         with silenced():
             files = self.open_data(self.setup.config)

@@ -5,8 +5,7 @@ once, and any number of runs learn from its largest logits, which are stored in 
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -21,12 +20,13 @@ from etude.data.dataset import DatasetBuilder
 from etude.data.io.cache import Cache
 from etude.data.sampler import Mixture, Shuffled, Splits
 from etude.data.text.packing import LazySequence
-from etude.errors import ConfigError, DataError
+from etude.errors import ConfigError
 from etude.model.backbone import ModelInput
 from etude.model.layout import Layout, select
 from etude.model.networks import Network
 from etude.model.transformer import Trace
 from etude.objectives.setup import FrozenModel, Setup
+from etude.objectives.stored import Part, StoredOutputs
 from etude.tasks.base import rows_at_once
 from etude.utils.logging import report_progress
 from etude.utils.rng import Stream
@@ -202,54 +202,30 @@ class StoredTeacher:
         load: Callable[[], Network],
         to_inputs: Callable[[Sequence[IndexedExample]], ModelInput],
         to_logits: Callable[[Network, ModelInput], Callable[[slice], Tensor]],
-    ) -> "TopLogits":
-        """Open the cached logits. Only if there are none is the teacher loaded and run."""
+    ) -> StoredOutputs:
+        """Open the `k` largest logits and their ids. Only if the cache lacks them is the teacher run."""
 
         @torch.no_grad()
-        def write(folder: Path) -> None:
-            teacher, counts, total = load(), [0], sum(map(len, self._parts))
+        def compute() -> Iterator[Part]:
+            teacher, done, total = load(), 0, sum(map(len, self._parts))
             size = rows_at_once(round(self.splits.tokens_per_example), teacher.device)
             batches = (part[at : at + size] for part in self._parts for at in range(0, len(part), size))
-            with (folder / "logits.bin").open("wb") as logits, (folder / "ids.bin").open("wb") as ids:
-                for inputs in map(to_inputs, batches):
-                    outputs, all_logits = (
-                        _count_outputs(inputs),
-                        to_logits(teacher, inputs.to(teacher.device)),
-                    )
-                    top_logits, top_ids = _top_logits(all_logits, sum(outputs), k, teacher)
-                    logits.write(top_logits.tobytes())
-                    ids.write(top_ids.tobytes())
-                    counts += outputs
-                    report_progress("Running the teacher", len(counts) - 1, total)
-            np.save(folder / "offsets.npy", np.cumsum(counts, dtype=np.int64))
+            for inputs in map(to_inputs, batches):
+                outputs, logits = _count_outputs(inputs), to_logits(teacher, inputs.to(teacher.device))
+                yield outputs, _top_logits(logits, sum(outputs), k, teacher)
+                done += len(outputs)
+                report_progress("Running the teacher", done, total)
 
-        return TopLogits(Cache(self._setup.config.data.cache).entry("teachers", [key, k], write), k)
+        cache, columns = Cache(self._setup.config.data.cache), {"logits": np.float16, "ids": np.int32}
+        stored = StoredOutputs(cache, "teachers", [key, k], columns, k)
+        stored.fill(compute)
+        return stored
 
     def _numbered(self, examples: Sequence[Any]) -> Sequence[IndexedExample]:
         first = sum(map(len, self._parts))
         numbered = LazySequence(len(examples), lambda index: IndexedExample(examples[index], first + index))
         self._parts.append(numbered)
         return numbered
-
-
-class TopLogits:
-    """Reads the teacher's `k` largest logits at each position from a folder in the cache."""
-
-    def __init__(self, folder: Path, k: int) -> None:
-        try:
-            self._offsets = np.load(folder / "offsets.npy", mmap_mode="r")
-            shape = int(self._offsets[-1]), k
-            self._logits = np.memmap(folder / "logits.bin", np.float16, "r", shape=shape)
-            self._ids = np.memmap(folder / "ids.bin", np.int32, "r", shape=shape)
-        except (OSError, ValueError, EOFError):
-            raise DataError(
-                f"The teacher's stored logits in {folder} are damaged. Delete that folder."
-            ) from None
-
-    def of(self, examples: Sequence[int]) -> TopK:
-        """Return the logits and ids of the examples with these numbers, end to end."""
-        rows = np.concatenate([np.arange(*self._offsets[index : index + 2]) for index in examples])
-        return self._logits[rows], self._ids[rows]
 
 
 def _count_outputs(inputs: ModelInput) -> list[int]:

@@ -72,7 +72,9 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
     default_seq_len: ClassVar[int] = 512
     default_batch_size: ClassVar[int] = 32
     default_steps: ClassVar[int] = 500  # about how many a small table needs
+    min_epochs: ClassVar[int] = 2
     max_epochs: ClassVar[int] = 10
+    lr_factor: ClassVar[float] = 1.0  # scales the usual learning rate of fine-tuning
     bucketed_batches: ClassVar[int] = 0  # how many at a time are sorted by length, if any
 
     def __init__(self, setup: Setup) -> None:
@@ -97,7 +99,7 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
         train, rows = config.train, len(data.train)
         batch_size = train.batch_size or min(cls.default_batch_size, max(4, rows // 16))
         steps, max_epochs = cls.step_budget(config)
-        epochs = train.epochs or min(max_epochs, max(2, math.ceil(steps * batch_size / rows)))
+        epochs = train.epochs or min(max_epochs, max(cls.min_epochs, math.ceil(steps * batch_size / rows)))
         settings: Settings = {
             "data.seq_len": min(cls.default_seq_len, architecture.context),
             "train.batch_size": batch_size,

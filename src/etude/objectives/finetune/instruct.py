@@ -17,6 +17,7 @@ from torch import Tensor
 from etude.config.schema import Config
 from etude.config.settings import Settings
 from etude.data.chat.dataset import ChatDatasetBuilder, ChatRecord
+from etude.data.chat.encode import EncodedChat
 from etude.data.chat.template import TUNED_ON_CHAT, ChatTemplate
 from etude.data.collate import ScoredInputs
 from etude.data.sampler import Splits
@@ -45,6 +46,15 @@ class Example(NamedTuple):
     ids: NDArray[np.int32]
     scored: NDArray[np.bool_]
     truncated: bool
+
+    @classmethod
+    def cut(cls, encoded: EncodedChat, answers: int, limit: int) -> list["Example"]:
+        """Cut to `limit` tokens the sequences of a conversation, which has so many `answers` in all."""
+        last = len(encoded.sequences) - 1 if encoded.answers < answers else None
+        return [
+            cls(np.array(ids[:limit], np.int32), np.array(scored[:limit]), len(ids) > limit or index == last)
+            for index, (ids, scored) in enumerate(encoded.sequences)
+        ]
 
     @property
     def tokens(self) -> int:
@@ -105,11 +115,9 @@ class Instruct(ChatObjective[ChatRecord, Example, InstructBatch]):
         unknown = None if unknown in self.tokenizer.stop_ids + self.tokenizer.affixes[0] else unknown
         for record in with_progress(records):
             with naming_row(record):
-                sequences, answers = self.encoder.encode(record.conversation, limit)
+                sequences, answers = encoded = self.encoder.encode(record.conversation, limit)
+            examples += Example.cut(encoded, len(record.conversation.answers), limit)
             left_out = len(record.conversation.answers) - answers
-            for ids, scored in sequences:
-                cut = len(ids) > limit or (left_out > 0 and ids is sequences[-1].ids)
-                examples.append(Example(np.array(ids[:limit], np.int32), np.array(scored[:limit]), cut))
             self._counts.update(
                 {"rows": 1, "answers": answers, "sequences": len(sequences), "answers left out": left_out}
                 if sequences

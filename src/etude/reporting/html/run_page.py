@@ -9,7 +9,7 @@ import math
 import os
 import re
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import asdict, dataclass, replace
@@ -148,7 +148,7 @@ class ReportFile(MetricLogger):
     def start(self, step: int, steps: int) -> None:
         self._log = MetricsLog(self._path / METRICS_FILE)  # anew, since the file has been cut back
 
-    def log_step(self, step: int, loss: float, tokens: int) -> None:
+    def log_step(self, step: int, metrics: Mapping[str, float], tokens: int) -> None:
         """Rewrite the page if that is due. All the files are as the step before left them."""
         start = time.monotonic()
         if start >= self._due:

@@ -1,0 +1,96 @@
+"""Data for reinforcement learning, where each row is a prompt with whatever its reward reads."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from etude.config.settings import Settings
+from etude.data.chat.dataset import (
+    EXTRA_KEY,
+    ChatColumns,
+    ChatRecord,
+    ConversationBuilder,
+    find_messages,
+    without_last_answer,
+)
+from etude.data.chat.messages import read_message
+from etude.data.chat.preferences import unpack_input
+from etude.data.chat.references import split_references
+from etude.data.io.columns import ColumnChoice, find_columns, unclear_column_error
+from etude.data.io.rows import Row, format_names
+from etude.utils.logging import logger
+
+_OTHER_PROMPTS = ("problem", "text")
+_ANSWERS = (
+    "final_answer",
+    "answer",
+    "ground_truth",
+    "solution",
+    "target",
+    "completion",
+    "response",
+    "output",
+    "references",
+)
+
+
+@dataclass(frozen=True)
+class PromptRecord(ChatRecord):
+    """One prompt. Its `conversation` ends where the model is to answer."""
+
+    right_answers: Sequence[str]  # as far as the row has any
+    fields: Mapping[str, Any]  # the whole row
+
+
+class PromptDatasetBuilder(ConversationBuilder[PromptRecord]):
+    """Builds a dataset of prompts. Rows with the same prompt stay in one split."""
+
+    def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[PromptRecord], Settings]:
+        rows = list(map(unpack_input, rows))
+        columns = ChatColumns.find_for_prompts(rows, self._text, _OTHER_PROMPTS)
+        answer = find_columns(rows, self._label, _ANSWERS, columns.prompt)
+        if len(answer) > 1:
+            raise unclear_column_error(rows[0], "the right answer", f"{self._label.key} to one")
+        extras = ColumnChoice(self._options["extra_column"], EXTRA_KEY)
+        columns = columns.with_extras(rows, extras, answer).without_answer_extras()
+        self._records = [_read_record(row, columns, answer) for row in rows]
+        answers = f", with the right answers in {answer[0]!r}" if answer else ""
+        logger.info(f"Reading {format_names(columns.prompt + columns.extras)} as prompts{answers}")
+        return self._records, {
+            "data.text_column": columns.prompt,
+            "data.label_column": answer[0] if answer else None,
+            EXTRA_KEY: columns.extras,
+            "objective.chat": self._choose_chat(self._records, columns),
+        }
+
+    def _texts(self, record: PromptRecord) -> Sequence[str]:
+        """Return those that `instruct` knows the row by, so that what it trained on is not held out here."""
+        return [*record.texts, *record.right_answers[:1]]
+
+    def _group(self, record: PromptRecord) -> str:
+        return "\0".join(text.strip() for text in record.texts)
+
+    def _warn_of_unread_texts(self, rows: Sequence[Row], settings: Settings) -> None:
+        """Say nothing, since a reward may read any column."""
+
+
+def _read_record(row: Row, columns: ChatColumns, answer_column: Sequence[str]) -> PromptRecord:
+    whole = columns.for_row(row).conversation(row)
+    prompt = without_last_answer(whole)
+    if not any(message["content"].strip() for message in prompt.messages):
+        raise row.error("the prompt is empty")
+    answers = [message["content"] for message in whole.messages[len(prompt.messages) :]]
+    if answer_column and row.has(answer_column[0]):
+        answers = _read_right_answers(row, answer_column[0])
+    texts = [message["content"] for message in prompt.messages]
+    return PromptRecord(
+        prompt.as_prompt(), row.place, texts, [each for each in answers if each.strip()], row.fields
+    )
+
+
+def _read_right_answers(row: Row, column: str) -> list[str]:
+    """Read a text, a number, a list of those, or messages. Anything else is left to a user's own reward."""
+    if messages := find_messages(row.value(column)):
+        return [read_message(messages[-1], row)["content"]]
+    cells = split_references(row, column)
+    return [row.as_text(str(cell), column) for cell in cells if isinstance(cell, str | int | float)]

@@ -1,0 +1,166 @@
+"""The rewards of GRPO: the built-in ones, a user's functions, and reward models."""
+
+import inspect
+import math
+import traceback
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from decimal import Decimal
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from etude.config import user_code
+from etude.config.rewards import BUILT_IN_REWARDS, REWARD_KEY, RewardConfig
+from etude.data.chat.dataset import prompt_to_json
+from etude.data.chat.prompts import PromptRecord
+from etude.data.chat.replies import ReplyDecoder
+from etude.errors import ConfigError, DataError, first_line, suggest
+from etude.inference.precision import autocast_passes
+from etude.objectives.align.groups import Answer
+from etude.objectives.setup import Setup
+from etude.tasks.base import in_row_order
+from etude.tasks.numbers import final_number, states_number
+from etude.tasks.replicas import is_filler, map_batches
+from etude.tasks.reward import check_reward_model, score_conversations
+from etude.tasks.text_metrics import is_exact_match
+from etude.utils.logging import quote_data
+from etude.utils.rng import preserve_global_random
+
+_LARGEST = 1e30  # the metrics add up rewards in fp32
+
+
+class RewardFunction(nn.Module):
+    """One of a run's rewards."""
+
+    name: str  # in metrics
+
+    def check(self, record: PromptRecord) -> None:
+        """Raise `DataError` if no answer to this row could be scored."""
+
+    def score(self, answers: Sequence[Answer], dtype: torch.dtype) -> list[float]:
+        """Return each answer's reward. Every rank calls this with the same answers."""
+        raise NotImplementedError
+
+
+class _Checker(RewardFunction):
+    """A built-in reward: 1 if the answer after any reasoning is one of the row's right ones, and else 0."""
+
+    def __init__(self, name: str, decoder: ReplyDecoder) -> None:
+        super().__init__()
+        self.name, self._decoder = name, decoder
+
+    def check(self, record: PromptRecord) -> None:
+        if not record.right_answers:
+            raise DataError(
+                f"the reward `{self.name}` needs a right answer, and the row has none. Name its column with "
+                f"data.label_column, or give {REWARD_KEY} a function or a reward model"
+            )
+        if self.name == "number" and None in map(final_number, record.right_answers):
+            raise DataError("the reward `number` finds no number in the right answer")
+
+    def score(self, answers: Sequence[Answer], dtype: torch.dtype) -> list[float]:
+        return [float(self._is_right(answer)) for answer in answers]
+
+    def _is_right(self, answer: Answer) -> bool:
+        given = self._decoder.decode(answer.ids).answer
+        right = [self._decoder.split(text).answer for text in answer.prompt.record.right_answers]
+        if self.name == "exact":
+            return any(is_exact_match(given, text) for text in right)
+        return final_number(given) in set(map(final_number, right)) - {None}
+
+
+class _UserFunction(RewardFunction):
+    """A user's `f(prompt, answer, row)`. The ranks divide its calls."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self._shown, self.name = user_code.portable_name(name), name.rpartition(":")[2]
+        self._function: Callable[..., object] = user_code.find_function(REWARD_KEY, name)
+        try:
+            inspect.signature(self._function).bind("prompt", "answer", {})
+        except TypeError:
+            raise ConfigError(
+                f"{REWARD_KEY}: {self._shown} should take (prompt, answer, row), and return one number."
+            ) from None
+
+    def score(self, answers: Sequence[Answer], dtype: torch.dtype) -> list[float]:
+        def run(batch: list[int]) -> list[float] | str:
+            try:
+                return [] if is_filler() else [self._call(answers[index]) for index in batch]
+            except DataError as error:  # it travels as a result, so that every rank raises it
+                return str(error)
+
+        with preserve_global_random():
+            results = list(map_batches(run, [range(len(answers))]))
+        scores = [(batch, own) for batch, own in results if not isinstance(own, str)]
+        if len(scores) < len(results):
+            raise DataError(next(own for _, own in results if isinstance(own, str)))
+        return in_row_order(scores)
+
+    def _call(self, answer: Answer) -> float:
+        record, text = answer.prompt.record, answer.text
+        # Copies, so that a function that changes its arguments cannot change a later step.
+        prompt, row = deepcopy((prompt_to_json(record.conversation), dict(record.fields)))
+        try:
+            value = self._function(prompt, text, row)
+        except (Exception, SystemExit) as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            place = f"{Path(frame.filename).name}, line {frame.lineno}"
+            problem = f"raised {type(error).__name__} at {place}: {quote_data(first_line(error))}"
+        else:
+            value = value.item() if isinstance(value, Tensor | np.generic) and not value.ndim else value
+            if isinstance(value, int | float | Fraction | Decimal) and abs(float(value)) < _LARGEST:
+                return float(value)
+            problem = f"returned {quote_data(repr(value)[:40])}, which is no finite number"
+        raise DataError(
+            f"{record.place}: the reward {self._shown} {problem.rstrip('.')}. The answer was "
+            f"{quote_data(repr(text[:80]))}. Once it is mended, the same command resumes."
+        )
+
+
+class _RewardModel(RewardFunction):
+    """A reward model, which reads the conversation with its own tokenizer and template."""
+
+    def __init__(self, name: str, number: int, setup: Setup) -> None:
+        super().__init__()
+        opened = setup.open_frozen(f"{REWARD_KEY} {number}", False, name)
+        check_reward_model(opened.network, name)
+        self.name, self.network, self._tokenizer = "model", opened.network, opened.tokenizer
+
+    def score(self, answers: Sequence[Answer], dtype: torch.dtype) -> list[float]:
+        records = [answer.prompt.record for answer in answers]
+        replies = ({"role": "assistant", "content": answer.text} for answer in answers)
+        chats = [record.conversation.then(reply) for record, reply in zip(records, replies, strict=True)]
+        with autocast_passes(self.network, dtype):
+            scores = score_conversations(self.network, self._tokenizer, chats)
+        for record, score in zip(records, scores, strict=True):
+            if not math.isfinite(score):
+                raise DataError(f"{record.place}: the reward model gave an answer the score {score}.")
+        return scores
+
+
+def build_reward(entry: RewardConfig, number: int, setup: Setup, decoder: ReplyDecoder) -> RewardFunction:
+    """Return the reward that an entry of `objective.reward` names. `number` counts the entries from 1."""
+    name = entry.name
+    if name in BUILT_IN_REWARDS:
+        return _Checker(name, decoder)
+    if user_code.is_code(name):
+        return _UserFunction(name)
+    if name.endswith(".py"):
+        raise ConfigError(f"{REWARD_KEY}={name} names no function. Write it as {Path(name).name}:FUNCTION.")
+    if "/" not in Path(name).as_posix():
+        raise ConfigError(
+            f"{REWARD_KEY}={name} is no built-in reward, file.py:function or reward model. "
+            f"{suggest(name, BUILT_IN_REWARDS)}"
+        )
+    return _RewardModel(name, number, setup)
+
+
+def choose_reward(records: Sequence[PromptRecord]) -> str:
+    """Return the default reward: `number` if every right answer is one, and else `exact`."""
+    answers = [answer for record in records for answer in record.right_answers]
+    return "number" if answers and all(map(states_number, answers)) else "exact"
