@@ -6,6 +6,7 @@ import random
 import re
 from collections.abc import Iterable, Iterator
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,8 +15,8 @@ Row = dict[str, Any]
 DATA_HELP = (
     "real rows instead of made-up ones. The folder has stsb/*.csv (STS-B: sentence1), sst2/*.tsv (SST-2: "
     "sentence), dialogsum/*.jsonl (DialogSum: dialogue, summary), preference/polite/*.jsonl (the preference "
-    "data of Sebastian Raschka's LLMs-from-scratch: prompt, chosen), text/books/*.txt (novels from Project "
-    "Gutenberg) and text/other-scripts/*.txt (books in other scripts)"
+    "data of Sebastian Raschka's LLMs-from-scratch: prompt, chosen, rejected), text/books/*.txt (novels from "
+    "Project Gutenberg) and text/other-scripts/*.txt (books in other scripts)"
 )
 SHORT_SYSTEM_PROMPT = (
     "You are a polite and helpful assistant. Answer each question clearly, briefly and in plain English."
@@ -37,6 +38,7 @@ class Source(NamedTuple):
 SENTENCES = Source("stsb/*.csv", {"sentence1": (4, 16)})
 REVIEWS = Source("sst2/*.tsv", {"sentence": (3, 36)})
 INSTRUCTIONS = Source("preference/polite/*.jsonl", {"prompt": (5, 18), "chosen": (3, 17)})
+PREFERENCES = Source("preference/polite/*.jsonl", {**INSTRUCTIONS.columns, "rejected": (3, 17)})
 DIALOGUES = Source("dialogsum/*.jsonl", {"dialogue": (40, 250), "summary": (10, 40)}, range(1, 251))
 PARAGRAPHS = Source("text/books/*.txt", {"text": (5, 100)}, range(1, 501))  # which fit in GPT-2
 LONG_PARAGRAPHS = Source("text/books/*.txt", {"text": (100, 300)}, range(100, 301))
@@ -75,6 +77,17 @@ class Sampler:
         for index in range(count):
             turns = zip(roles, (system, *next(each[index % len(each)])), strict=False)
             yield {"messages": [{"role": role, "content": text.strip()} for role, text in turns]}
+
+    def pairs(self, source: Source, count: int, system: str) -> list[Row]:
+        """Return prompts with a chosen and a rejected answer, in TRL's conversational form."""
+        return [
+            {
+                "prompt": [{"role": "system", "content": system}, {"role": "user", "content": prompt}],
+                "chosen": [{"role": "assistant", "content": chosen}],
+                "rejected": [{"role": "assistant", "content": rejected}],
+            }
+            for prompt, chosen, rejected in islice(self.rows(source), count)
+        ]
 
     def _made_up(self, length: int) -> str:
         words = english_words()

@@ -6,17 +6,27 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks import gpu_speed, training
+from benchmarks import gpu_speed, post_training, training
 from benchmarks.commands import COMMANDS, Command, time_command
 from benchmarks.models import DTYPES, RANDOM_LLAMA, TINY_LLAMA
 from benchmarks.process import in_own_process, machine
 from benchmarks.results import BUSY
 from benchmarks.rows import DATA_HELP
-from benchmarks.workloads import COMPILED, GROUPED, WORKLOADS, Workload
+from benchmarks.workloads import COMPILED, GROUPED, PRECOMPUTED, WORKLOADS, Workload
 
 _ALL = WORKLOADS | COMMANDS
+_POST_TRAINING = {"dpo": post_training.time_dpo, "grpo": post_training.time_grpo}
+_OTHER_PEERS = (COMPILED, GROUPED, PRECOMPUTED)
 _ON_GPU = [name for name, workload in _ALL.items() if workload.device == "cuda"]
-_ON_CPU = ["A", "B", "C", "D", "chat-lora", *(name for name in COMMANDS if name not in _ON_GPU)]
+_ON_CPU = [
+    "A",
+    "B",
+    "C",
+    "D",
+    "chat-lora",
+    *_POST_TRAINING,
+    *(name for name in COMMANDS if name not in _ON_GPU),
+]
 _GROUPED_STEPS = 50  # Trainer sorts this many batches at a time, so fewer would have only the longest rows
 
 
@@ -33,7 +43,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--seed", type=int, default=0, help="picks other rows")
     add("--rounds", type=int, default=3)
     add("--steps", type=int, help="training steps in a round. Default: by the workload")
-    add("--all-peers", action="store_true", help="on a CPU, also Trainer compiled, and grouped by length")
+    add("--all-peers", action="store_true", help="on a CPU, also the peers with their options for speed")
     add("--llama-server", default="llama-server", metavar="PROGRAM", help="llama.cpp's, if not on the PATH")
     add("--batch-size", type=int, help="for a GPU with less than 80 GB")
     add("--peak", type=float, help="the GPU's dense bf16 TFLOP/s, if it is no H100 or H200")
@@ -41,8 +51,12 @@ def parse_arguments() -> argparse.Namespace:
     options = parser.parse_args()
     if unknown := [name for name in options.workloads if name not in _ALL]:
         parser.error(f"{unknown[0]} is not one of {', '.join(_ALL)}")
+    untimed = _POST_TRAINING.keys() if options.cold or options.busy else ()
+    if named := [name for name in options.workloads if name in untimed]:
+        parser.error(f"--cold and --busy are not for {named[0]}")
     if not options.workloads:
-        options.workloads = _ON_GPU if in_own_process(gpu_speed.find_card) else _ON_CPU
+        on_cpu = [name for name in _ON_CPU if name not in untimed]
+        options.workloads = _ON_GPU if in_own_process(gpu_speed.find_card) else on_cpu
     if on_gpu := [name for name in options.workloads if configure(name, options).device == "cuda"]:
         if options.cold or options.busy:
             parser.error(f"--cold and --busy are for a CPU, and {on_gpu[0]} needs CUDA")
@@ -62,7 +76,7 @@ def configure(name: str, options: argparse.Namespace) -> Workload | Command:
     if workload.device == "cuda":
         workload = replace(workload, precision="bf16", batch_size=options.batch_size or workload.batch_size)
     else:
-        peers = tuple(peer for peer in workload.peers if options.all_peers or peer not in (COMPILED, GROUPED))
+        peers = tuple(peer for peer in workload.peers if options.all_peers or peer not in _OTHER_PEERS)
         workload = replace(workload, precision=options.precision, peers=(BUSY,) if options.busy else peers)
     if name in COMMANDS:
         return workload
@@ -78,7 +92,7 @@ def compare(name: str, workload: Workload | Command, options: argparse.Namespace
         measure = time_command
     else:
         print(flush=True)
-        measure = training.time_runs if options.cold else training.time_steps
+        measure = _POST_TRAINING.get(name, training.time_runs if options.cold else training.time_steps)
     with tempfile.TemporaryDirectory() as folder:
         measure(workload, options, Path(folder))
 

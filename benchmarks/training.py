@@ -68,22 +68,22 @@ class Training:
     def _order_chats(self, timed: Sequence[range], draw: random.Random) -> str:
         """Write the chats in Etude's order, but shuffled within each round: Etude batches like lengths."""
         chats, size = read_rows(Path(self._data)), self._workload.batch_size
-        order = in_own_process(_find_order, [*self._words, f"out={self.out('order')}"])
+        order = in_own_process(find_order, [*self._words, f"out={self.out('order')}"], len(chats))
         for steps in timed:
             rows = slice(steps.start * size, steps.stop * size)
             order[rows] = draw.sample(order[rows], len(steps) * size)
         return str(write_rows(self._folder / "ordered.jsonl", (chats[at] for at in order)))
 
 
-def _find_order(words: list[str]) -> list[int]:
-    """Return the rows' numbers in the order in which a run reads them."""
+def find_order(words: list[str], count: int) -> list[int]:
+    """Return the numbers of the first `count` rows that a run reads, in its order."""
     from etude.assembly.open_run import RunRequest
     from etude.config.recipes import parse_overrides, read_recipe
 
     inputs = RunRequest(read_recipe(words[0], parse_overrides(words[1:])), False).prepare()
     splits = inputs.build_objective(starting=True).splits()
     numbers = {id(example): number for number, example in enumerate(splits.sources[0])}
-    return [numbers[id(splits.train[at])] for at in range(len(numbers))]
+    return [numbers[id(splits.train[at])] for at in range(count)]
 
 
 def time_steps(workload: Workload, options: Namespace, folder: Path) -> None:

@@ -1,7 +1,7 @@
 """The training that both sides do: the same architecture, batch, dropout, optimizer and text."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -11,7 +11,8 @@ WARM_UP_STEPS = 3
 MEAN_ROW = 25  # in tokens, as SST-2 has it
 BANDS = 80
 TRAINER, COMPILED, GROUPED, PLAIN = "Trainer", "Trainer, compiled", "Trainer, grouped", "Plain loop"
-TRL = "TRL"
+TRL, PRECOMPUTED = "TRL", "TRL, precomputed"
+EPOCHS = 3  # of a round of DPO
 _CHAT_PEER = TRL if find_spec("trl") else "Trainer with peft"
 VARIANTS = LLAMA3_POSITIONS, BACKEND = "Llama 3 positions", "The backend"
 
@@ -101,6 +102,28 @@ class Workload:
         return 6 * (blocks + attention / 2 + self.hidden * self.vocab_size)
 
 
+_CHAT_LORA = Workload(
+    "LoRA of rank 8 on SmolLM2-135M-Instruct, 8 chats a step with one system prompt of 16 words",
+    "instruct",
+    layers=30,
+    hidden=576,
+    heads=9,
+    vocab_size=49152,
+    batch_size=8,
+    seq_len=1024,
+    dropout=0.0,
+    pretrained=SMOL_CHAT,
+    peers=(_CHAT_PEER,),
+    more={"model.lora.rank": 8},
+    sizes={
+        "small": {"title": "LoRA of rank 8 on SmolLM2-135M-Instruct, one chat a step", "batch_size": 1},
+        "large": {
+            "title": "LoRA of rank 8 on SmolLM2-135M-Instruct, 4 dialogues a step, a long system prompt",
+            "batch_size": 4,
+            "chats": "long",
+        },
+    },
+)
 WORKLOADS = {
     "A": Workload(
         "GPT-2 architecture, 4 layers, hidden size 256, vocabulary 8,192, 16 x 256 tokens",
@@ -150,27 +173,30 @@ WORKLOADS = {
         peers=(TRAINER, COMPILED, GROUPED),
         steps=16,
     ),
-    "chat-lora": Workload(
-        "LoRA of rank 8 on SmolLM2-135M-Instruct, 8 chats a step with one system prompt of 16 words",
-        "instruct",
-        layers=30,
-        hidden=576,
-        heads=9,
-        vocab_size=49152,
-        batch_size=8,
-        seq_len=1024,
-        dropout=0.0,
-        pretrained=SMOL_CHAT,
-        peers=(_CHAT_PEER,),
-        more={"model.lora.rank": 8},
-        sizes={
-            "small": {"title": "LoRA of rank 8 on SmolLM2-135M-Instruct, one chat a step", "batch_size": 1},
-            "large": {
-                "title": "LoRA of rank 8 on SmolLM2-135M-Instruct, 4 dialogues a step, a long system prompt",
-                "batch_size": 4,
-                "chats": "long",
-            },
+    "chat-lora": _CHAT_LORA,
+    "dpo": replace(
+        _CHAT_LORA,
+        title="DPO with LoRA of rank 8 on SmolLM2-135M-Instruct, 4 pairs a step, three epochs",
+        recipe="dpo",
+        batch_size=4,
+        peers=(TRL, PRECOMPUTED),
+        sizes={},
+    ),
+    "grpo": replace(
+        _CHAT_LORA,
+        title="GRPO with LoRA of rank 8 on SmolLM2-135M-Instruct, 4 groups of 8 answers of up to 48 tokens",
+        recipe="grpo",
+        batch_size=32,
+        peers=(TRL,),
+        steps=1,
+        more=_CHAT_LORA.more
+        | {
+            "objective.group_size": 8,
+            "objective.max_new_tokens": 48,
+            "objective.reward": "benchmarks.post_training:spaces",
+            "objective.reward_cut_answers": True,  # as TRL does
         },
+        sizes={},
     ),
     "electra": Workload(
         "ELECTRA, 4 layers, hidden size 256 (the generator's 64), vocabulary 30,522, 32 x 128 tokens",

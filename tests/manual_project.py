@@ -69,6 +69,9 @@ def _tables():
     write_rows("rows.jsonl", task_rows.instruct(40))
     write_rows("held-out-rows.jsonl", task_rows.instruct(4, seed=1))
     write_rows("chats.jsonl", task_rows.chat(40))
+    write_rows("more-chats.jsonl", task_rows.chat(4, seed=1))
+    for name, firsts in (("sums.jsonl", range(8)), ("more-sums.jsonl", [8])):
+        write_rows(name, [{"question": f"{a} and {b}?", "answer": a + b} for a in firsts for b in range(4)])
     write_rows("piqa_dev.jsonl", task_rows.choice(4))
 
 

@@ -72,7 +72,9 @@ def small_runs(monkeypatch):
         large = ("model.size", "data.seq_len", "model.memory", *LENGTH_KEYS)
         large += tuple(key for key in recipe.typed if key.startswith("train.ramp."))
         typed = {key: value for key, value in recipe.typed.items() if key not in large}
-        return replace(recipe, typed=typed).with_overrides(small | {"train.batch_size": 4})
+        return replace(recipe, typed=typed).with_overrides(
+            small | {"train.batch_size": 8 if recipe.base == "grpo" else 4}
+        )
 
     monkeypatch.setattr(recipes, "read_recipe", made_small)
 

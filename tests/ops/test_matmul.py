@@ -19,11 +19,11 @@ pytestmark = pytest.mark.skipif(not products._has_onednn(), reason="needs oneDNN
 @pytest.fixture(autouse=True)
 def calls(monkeypatch):
     """Send even small products to oneDNN, whatever the processor, and list them."""
-    made, call = [], products._onednn_linear
+    made, call = [], products.onednn_linear
     monkeypatch.setattr(products, "_onednn_beats_mkl", lambda: True)
     monkeypatch.setattr(products, "_LEAST_WORK", 1)
     monkeypatch.setattr(products, "_LEAST_PACKED", 1)
-    monkeypatch.setattr(products, "_onednn_linear", lambda *given: made.append(given) or call(*given))
+    monkeypatch.setattr(products, "onednn_linear", lambda *given: made.append(given) or call(*given))
     torch.manual_seed(0)
     return made
 

@@ -61,9 +61,9 @@ def test_lora_with_shared_prefixes_and_packed_weights_resumes_exactly(precision,
         "data.train": write_rows("rows.jsonl", rows),
     }
     settings |= {"train.steps": 4, "train.threads": 2, "train.precision": precision, "train.device": "cpu"}
-    read, packed_linear = [], matmul._onednn_linear
+    read, packed_linear = [], matmul.onednn_linear
     monkeypatch.setattr(
-        matmul, "_onednn_linear", lambda x, w, b: read.append(len(x) * w.is_mkldnn) or packed_linear(x, w, b)
+        matmul, "onednn_linear", lambda x, w, b: read.append(len(x) * w.is_mkldnn) or packed_linear(x, w, b)
     )
     whole = train(settings | {"out": "whole", "data.valid": 0}, "instruct")
     train(settings | {"out": "paused", "data.valid": 0, "train.stop_at": 2}, "instruct")

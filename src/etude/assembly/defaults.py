@@ -214,14 +214,16 @@ def fine_tuning_lr_defaults(
     if pretraining and pretraining.name == "muon" and pretraining.embedding_lr_ratio > 1:
         # model.init=scaled has larger weights.
         lr = 3e-3 * min(1, _TUNED_HIDDEN_SIZE / architecture.hidden) ** 1.5
-    if config.model.lora.rank:
+    kind, muon_lr = find_objective(config.objective.name), 1e-3
+    if issubclass(kind, TaskObjective) and kind.lr_factors:
+        whole, with_lora = kind.lr_factors
+        lr, muon_lr = lr * (with_lora if config.model.lora.rank else whole), muon_lr * whole
+    elif config.model.lora.rank:
         lr = max(lr, min(1e-3, max(2e-4, 10 * lr)))
     elif config.model.freeze == "all":
         lr = 3e-3
-    kind = find_objective(config.objective.name)
-    factor = kind.lr_factor if issubclass(kind, TaskObjective) else 1.0
     return {
-        "optim.lr": float(f"{factor * (1e-3 if config.optim.name == 'muon' else lr):.2g}"),
+        "optim.lr": float(f"{muon_lr if config.optim.name == 'muon' else lr:.2g}"),
         "optim.adamw_lr_ratio": 0.05,
         "optim.embedding_lr_ratio": 1.0,
     }

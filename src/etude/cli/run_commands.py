@@ -39,7 +39,7 @@ _NEXT_BY_OBJECTIVE = {
     ),
     "classify_audio": "etude predict {run} new-recordings/ --output predictions.csv",
     "supernet": "etude search {run} --speedup 3",
-    "instruct": "etude generate {run} --interactive",
+    **dict.fromkeys(("instruct", "dpo", "grpo"), "etude generate {run} --interactive"),
 }
 _NEXT_BY_KIND = {
     "causal": 'etude generate {run} --prompt "The"',

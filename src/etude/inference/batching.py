@@ -10,6 +10,8 @@ from etude.inference.decoding import build_decoder
 from etude.inference.precision import without_overflow_checks
 from etude.inference.sampling import TokenSampler
 from etude.inference.sequences import Generated
+from etude.model.config import TransformerConfig
+from etude.model.kv_cache import GROWTH
 from etude.model.layout import Layout
 from etude.model.networks import TokenPredictor
 from etude.tasks.base import in_row_order
@@ -19,6 +21,14 @@ from etude.utils.logging import report_progress
 _MOST_ROWS = {"cpu": 64, "mps": 64, "cuda": 256}  # with more, a token takes no less time
 # Beyond the first rows, another joins only if all of them together cannot grow past this many tokens.
 _FIRST_ROWS, _MOST_TOKENS = 32, 2**16
+
+
+def count_cache_bytes(
+    model: TransformerConfig, rows: int, length: float, device: str, itemsize: int
+) -> float:
+    """Return the most that the key-value cache takes, for so many rows that may each grow to `length`."""
+    running = min(rows, _MOST_ROWS[device], max(_FIRST_ROWS, _MOST_TOKENS / length))
+    return GROWTH * running * length * model.layers * 2 * model.kv_heads * model.head_dim * itemsize
 
 
 def generate_on_replicas(

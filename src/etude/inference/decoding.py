@@ -1,7 +1,8 @@
 """Decoding: the forward passes that give the next logits of growing sequences, for each kind of model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +17,8 @@ from etude.model.cache import AppendingCache
 from etude.model.kv_cache import KeyValueCache
 from etude.model.layout import Layout, to_device
 from etude.model.networks import TokenPredictor
+
+_ENDING_TOKENS = 16
 
 
 class Decoder(ABC):
@@ -89,11 +92,31 @@ class _CachedDecoder(Decoder):
 
     def step(self, rows: list[Continuation], kept: list[int]) -> Tensor:
         _fit_context(rows, len(kept), self._network.architecture.context)
+        distinct, places = _merge_equal_rows(rows)
         states = []
-        for layout, tokens, last in self._cache.passes({(row, row.start): row.visible for row in rows}):
+        for layout, tokens, last in self._cache.passes(distinct):
             inputs = ModelInput(layout, tokens, output_positions=last)
             states.append(self._network.backbone(inputs, self._cache).hidden_states)
-        return self._network.apply_head(torch.cat(states)).logits()
+        logits = self._network.apply_head(torch.cat(states)).logits()
+        return logits if len(distinct) == len(rows) else logits[to_device(np.array(places), self._device)]
+
+
+def _merge_equal_rows(rows: list[Continuation]) -> tuple[dict[Hashable, list[int]], list[int]]:
+    """Return the tokens of the rows that differ, by their keys in the cache, and each row's place there.
+
+    The samples of one prompt are one row until they part.
+    """
+    distinct, places = dict[Hashable, list[int]](), []
+    by_ending = defaultdict[Hashable, list[tuple[list[int], int]]](list)  # spares hashing all the tokens
+    for row in rows:
+        tokens = row.visible
+        alike = by_ending[len(tokens), *tokens[-_ENDING_TOKENS:]]
+        place = next((at for other, at in alike if other == tokens), len(distinct))
+        if place == len(distinct):
+            alike.append((tokens, place))
+            distinct[row, row.start] = tokens
+        places.append(place)
+    return distinct, places
 
 
 class _RelativeDecoder(Decoder):

@@ -18,6 +18,7 @@ from etude.model.prefixes import PrefixIndex, continuing_layout
 _TOKENS_IN_A_PASS = {"cpu": 2048, "mps": 4096, "cuda": 16384}
 _NO_SLOTS = np.empty(0, np.int64)
 _FREED = -1
+GROWTH = 1.5  # when a pool grows, it takes this many slots for each one in use
 
 
 class _Extension(NamedTuple):
@@ -95,7 +96,7 @@ class SlotPool:
         for slots in self._slots.values():
             slots[~used[slots]] = _FREED
         free, wanted = np.flatnonzero(~used[:-1]), int(used[:-1].sum()) + needed
-        capacity = self.capacity if 1.25 * wanted <= self.capacity else int(1.5 * wanted)
+        capacity = self.capacity if 1.25 * wanted <= self.capacity else int(GROWTH * wanted)
         self._free, self.capacity = np.concatenate([free, np.arange(self.capacity, capacity)]), capacity
 
 

@@ -42,13 +42,14 @@ def cpu_has_bf16() -> bool:
     return bool(has_instructions and _has_onednn() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
-def _is_real_on_cpu(x: Tensor) -> bool:
+def is_real_on_cpu(x: Tensor) -> bool:
+    """Return whether this is a whole tensor with values on a CPU, and no shard or stand-in for one."""
     return eager_on_cpu(x) and fake_pass.get() is None and type(x) in (Tensor, nn.Parameter, PackedParameter)
 
 
 def suits_onednn(left: Tensor, columns: int) -> bool:
     """Return whether `matmul` gives oneDNN the product of `left` with a matrix of so many columns."""
-    if left.dtype != torch.float32 or not _is_real_on_cpu(left):
+    if left.dtype != torch.float32 or not is_real_on_cpu(left):
         return False
     sides = math.prod(left.shape[:-1]), left.size(-1), columns
     work = math.prod(max(side, _LEAST_SIDE) for side in sides)
@@ -61,8 +62,8 @@ def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
         return left @ right if bias is None else torch.addmm(bias, left, right)
     # oneDNN reads its weight in either order, but needs a slow copy of any other operand that is transposed.
     if bias is None and left.stride(1) != 1 and len(left) > right.size(1):
-        return _onednn_linear(right.T, _dense(left), None).T
-    return _onednn_linear(left, _dense(right.T), bias)
+        return onednn_linear(right.T, _dense(left), None).T
+    return onednn_linear(left, _dense(right.T), bias)
 
 
 def _dense(x: Tensor) -> Tensor:
@@ -70,7 +71,8 @@ def _dense(x: Tensor) -> Tensor:
     return x if x.T.is_contiguous() else x.T.contiguous().T if x.stride(0) == 1 else x.contiguous()
 
 
-def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Compute `F.linear` by oneDNN and without a gradient. The weight may be one that `pack` returned."""
     bias = None if bias is None else bias.to(x.dtype).contiguous()
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
@@ -110,8 +112,13 @@ class _PackedCopy:
     def of(self, weight: Tensor) -> Tensor:
         if weight._version != self._version or weight.data_ptr() != self._original.data_ptr():
             self._original, self._version = weight.detach(), weight._version
-            self._values = torch.ops.mkldnn._reorder_linear_weight(self._original.to(self.dtype), _ROWS_HINT)
+            self._values = pack(self._original.to(self.dtype))
         return self._values
+
+
+def pack(weight: Tensor) -> Tensor:
+    """Return a copy of a matrix in oneDNN's order, for `onednn_linear`."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _ROWS_HINT)
 
 
 def choose_packed(weights: Iterable[Tensor], dtype: torch.dtype, room: float) -> list[Tensor]:
@@ -124,17 +131,17 @@ def choose_packed(weights: Iterable[Tensor], dtype: torch.dtype, room: float) ->
 def pack_weights(weights: Iterable[Tensor], dtype: torch.dtype, room: float) -> None:
     """Have a CPU's products in `dtype` use packed copies of the matrices that `choose_packed` returns."""
     # PyTorch does not count the changes of a tensor that was made in inference mode.
-    tracked = (weight for weight in weights if _is_real_on_cpu(weight) and not weight.is_inference())
+    tracked = (weight for weight in weights if is_real_on_cpu(weight) and not weight.is_inference())
     for weight in choose_packed(tracked, dtype, room):
         weight.__class__, vars(weight)["packed"] = PackedParameter, _PackedCopy(dtype)
 
 
 def is_packed(weight: Tensor, dtype: torch.dtype) -> bool:
     """Return whether `packed_linear` can multiply inputs of this dtype by the weight."""
-    copy = vars(weight).get("packed") if type(weight) is PackedParameter and _is_real_on_cpu(weight) else None
+    copy = vars(weight).get("packed") if type(weight) is PackedParameter and is_real_on_cpu(weight) else None
     return copy is not None and copy.dtype == dtype
 
 
 def packed_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Compute `F.linear` with the weight's packed copy, and without a gradient."""
-    return _onednn_linear(x, vars(weight)["packed"].of(weight), bias)
+    return onednn_linear(x, vars(weight)["packed"].of(weight), bias)

@@ -165,7 +165,7 @@ class DryRun:
             length, stopwatch = RunLength(sys.maxsize, config.train.batch_size), Stopwatch(device)
             hooks = tracker.mark_gradients if tracker else lambda: None, lambda *_: {"loss": 0.0}
             yield (
-                TrainStep(model, state, phase.feed, length, sizer, stopwatch, *hooks, lambda *_: None),
+                TrainStep(model, state, phase.feed, length, sizer, stopwatch, *hooks, generates=False),
                 state,
             )
 

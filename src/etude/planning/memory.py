@@ -12,7 +12,10 @@ from etude.config.settings import Settings
 from etude.distributed.device import DTYPES, is_large_and_quantized
 from etude.distributed.layouts import Degrees, find_problem, gather_dtype, rounds_frozen_weights
 from etude.distributed.parallelize import count_packed_bytes, repeated_blocks
+from etude.inference.batching import count_cache_bytes
+from etude.inference.live_weights import count_copied_bytes
 from etude.model.frozen import find_unsaved
+from etude.objectives.base import OnPolicy
 from etude.planning.dry_run import DryRun
 from etude.planning.machine import Machine
 from etude.planning.phase import Strategy
@@ -170,7 +173,9 @@ class _Rank:
         on_cpu, state = run.machine.device == "cpu", (self._weights, self._gradients, self._optimizer)
         offloads = strategy.offload and not on_cpu
 
-        activations = max(self._pass_bytes(), 0 if offloads else run.update_cost.scratch)
+        activations = max(
+            self._pass_bytes(), self._rollout_bytes(), 0 if offloads else run.update_cost.scratch
+        )
         reallocated = activations + (0 if self._shards_weights else self._gradients)
         if not on_cpu:
             activations += _ACCELERATOR_FRAGMENTATION * reallocated
@@ -203,6 +208,17 @@ class _Rank:
         yet_to_add = 0 if self._shards_weights else max(parameter.nbytes for parameter in self._trained)
         copies = self._gather_dtype is None  # or the blocks arrive in 16 bits, as `_exchange_bytes` counts
         return timeline.peak(strategy.tensor, strategy.expert, gradients=False, copies=copies) + yet_to_add
+
+    def _rollout_bytes(self) -> float:
+        """Return what generating a step's answers adds to the rest, while there are no gradients."""
+        run, phase, dtype = self._run, self._run.phase, DTYPES[self._run.machine.precision]
+        network, rows = run.objective.networks()["model"], phase.rows_per_rank(self._strategy)
+        if not isinstance(run.objective, OnPolicy):
+            return 0.0
+        length, device = phase.splits.tokens_per_example, run.machine.device
+        cache = count_cache_bytes(network.architecture, rows, length, device, dtype.itemsize)
+        copies = count_copied_bytes(network, dtype) if device == "cpu" and not self._shards_weights else 0
+        return cache / self._strategy.tensor + copies - self._gradients
 
     def _exchange_bytes(self) -> float:
         """Return the bytes that data parallelism needs to gather weights and to reduce gradients."""

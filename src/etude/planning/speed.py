@@ -10,6 +10,7 @@ from statistics import median
 import torch
 
 from etude.distributed.device import DTYPES, find_device, free_memory
+from etude.objectives.base import OnPolicy
 from etude.ops.matmul import matmul
 from etude.planning.dry_run import DryRun
 from etude.planning.machine import Machine
@@ -20,6 +21,7 @@ _LONGEST_TIMED_STEP = 5.0  # seconds, as its FLOPs suggest
 _SECONDS_TIMED, _MIN_TIMED_STEPS = 2.0, 2
 _SECONDS_FOR_TFLOPS = 1.0
 _FORWARD_SHARE = 1 / 3  # of the FLOPs of a forward and backward pass
+_SAMPLING_SLOWDOWN = 3  # a token takes about this many times as long to generate as to read
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Time:
 
 def estimate_time(dry_runs: Sequence[DryRun], strategy: Strategy, machine: Machine, memory: int) -> Time:
     """Estimate the time of a run whose peak is `memory` bytes. No pass can be traced after this."""
-    training = scoring = 0.0
+    training = scoring = idle = 0.0
     steps, first = sum(run.phase.steps_left for run in dry_runs), dry_runs[0]
     if not steps:
         return Time(0.0, 0.0, 0.0)
@@ -45,22 +47,26 @@ def estimate_time(dry_runs: Sequence[DryRun], strategy: Strategy, machine: Machi
         # Muon's matrices are dealt out by shape, so no more ranks share its work than there are blocks.
         workers = min(strategy.processes, run.objective.setup.architecture.layers)
         training += phase.tokens.number * per_token + phase.steps_left * run.update_cost.flops / workers
+        if isinstance(run.objective, OnPolicy):
+            sampling = phase.tokens.number * per_token * _FORWARD_SHARE
+            training, idle = training + sampling, idle + sampling * (_SAMPLING_SLOWDOWN - 1)
         scoring += _held_out_tokens(phase) * per_token * _FORWARD_SHARE
     utilisation = _CPU_UTILISATION if machine.device == "cpu" else _ACCELERATOR_UTILISATION
     threads = first.phase.config.train.threads or torch.get_num_threads()
     tflops = machine.tflops or _measure_tflops(machine.device, machine.precision, threads)
     tflops /= strategy.processes if machine.shared else 1
     flops, speed = training + scoring, 1e12 * tflops * utilisation
+    whole, per_step = flops + idle, (training + idle) / steps  # in the FLOPs that the time would allow
     if (
         machine.tflops is None
         and strategy.processes == 1
         and not (strategy.offload or first.failure)
-        and training / steps / speed <= _LONGEST_TIMED_STEP
+        and per_step / speed <= _LONGEST_TIMED_STEP
         and 2 * memory <= free_memory(find_device(machine.device), 1)
     ):
         speeds = _measure_speeds(first, strategy, max_steps=steps // 20)
-        return Time(flops / median(speeds), training / steps / median(speeds), flops, len(speeds))
-    return Time(flops / speed, training / steps / speed, flops * strategy.processes, 0, tflops, utilisation)
+        return Time(whole / median(speeds), per_step / median(speeds), flops, len(speeds))
+    return Time(whole / speed, per_step / speed, flops * strategy.processes, 0, tflops, utilisation)
 
 
 def _flops_per_token(run: DryRun, strategy: Strategy) -> float:

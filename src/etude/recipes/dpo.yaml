@@ -9,3 +9,5 @@ optim:
   schedule: linear
   betas: [0.9, 0.999]
   weight_decay: 0
+eval:
+  every: epoch

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from etude.reporting.reward_diagnosis import check_chosen_answers, check_rewards
 from etude.reporting.score_diagnosis import Scores
 from etude.reporting.stored_run import Series, StoredRun, seconds_spent
 from etude.reporting.wording import format_score, format_seconds, list_steps
@@ -24,10 +25,13 @@ def check_curves(run: StoredRun, a_source_overfits: bool = False) -> list[Findin
     A run that failed or diverged is not also said to overfit, or to have spikes. Nor is a whole mixture said
     to overfit when one of its sources is the cause.
     """
+    always = [_check_skipped_steps(run), _check_idle_experts(run), check_chosen_answers(run)]
+    if run.progress_metric == "reward":
+        return sort_by_level([_check_failure(run), *check_rewards(run), *always])
     fatal = _check_failure(run) or _check_divergence(run)
     overfitting = None if fatal or a_source_overfits else _check_overfitting(run)
     spikes = None if fatal else _check_spikes(run)
-    return sort_by_level([fatal, overfitting, spikes, _check_skipped_steps(run), _check_idle_experts(run)])
+    return sort_by_level([fatal, overfitting, spikes, *always])
 
 
 def sort_by_level(found: Iterable[Finding | None]) -> list[Finding]:
@@ -196,7 +200,7 @@ def check_still_improving(run: StoredRun) -> Finding | None:
     valid = run.in_last_phase(run["valid/loss"])
     start = max(run.phase_starts, default=run.branch_step)
     late = valid.between(start + 0.6 * (run.step - start), start + 0.85 * (run.step - start))
-    if not late:
+    if not late or run.progress_metric != "loss":
         return None
     gain, first = late.last() - valid.last(), _validation_losses(run).values[0]
     if gain <= max(0.03 * abs(valid.last()), 0.02 * abs(first)) or valid.last() > valid.values.min():

@@ -329,7 +329,7 @@ def check_source_overfitting(run: StoredRun, verdict: Verdict) -> list[Finding]:
 def judge_by_training_loss(run: StoredRun) -> Finding:
     """Return the finding for a run with no held-out data, which has only its training loss to judge by."""
     remedy = "Set `data.valid` or `data.test`, to score the model beside the start and a baseline."
-    losses = run.in_last_phase(run["train/loss"]).values
+    losses = run.in_last_phase(run["train/loss"]).values if run.progress_metric == "loss" else np.empty(0)
     if len(losses) > 1 and losses[-1] > max(2 * losses[0], losses[0] + 1):  # far beyond the noise of a batch
         evidence = f"The training loss rose from {format_score(losses[0])} to {format_score(losses[-1])}."
         return Finding("problem", "The loss diverged", evidence, f"Lower `optim.lr`. {remedy}")

@@ -39,6 +39,7 @@ Points = list[tuple[float, float]]
 _LARGEST = 1e100  # beyond it a value counts as not finite, so that sums and squares stay so
 _IN_A_STEP = {
     "data": "reading data",
+    "rollout": "sampling and rewards",
     "forward": "forward",
     "backward": "backward",
     "optimizer": "optimizer",
@@ -184,6 +185,7 @@ class Event:
     environment: dict[str, Any] = field(default_factory=dict)
     parameters: dict[str, StoredInt] = field(default_factory=dict)
     best_by: str | None = None
+    progress_metrics: tuple[str, ...] = ("loss",)
     directions: dict[str, Direction] = field(default_factory=dict)
 
 
@@ -247,6 +249,11 @@ class StoredRun:
         if self.summary and self.summary.verdict and self.summary.verdict.directions:
             return find_direction(key, self.summary.verdict.directions)
         return find_direction(key, self.starts[-1].directions if self.starts else {})
+
+    @property
+    def progress_metric(self) -> str:
+        """The training metric that shows best how the run is going, which for most is the loss."""
+        return self.starts[-1].progress_metrics[0] if self.starts else "loss"
 
     @cached_property
     def deciding_metric(self) -> str:

@@ -101,7 +101,7 @@ class Terminal(MetricLogger):
                 self.note(f"{task} {when}: {', '.join(fields)}")
 
     def log_details(self, step: int, details: Mapping[str, Any]) -> None:
-        for line in sample_lines(details.get("valid/samples", ())):
+        for line in sample_lines(details.get("valid/samples") or details.get("train/samples", ())):
             self.note(line)
 
     def finish(self, summary: Summary) -> None:

@@ -1,7 +1,7 @@
 """A run's verdict, for its summary, the terminal and the report.
 
-The rules are in `score_diagnosis.py` and `curve_diagnosis.py`. This module decides which of their findings
-are told, and in what order.
+The rules are in the three `*_diagnosis.py` modules. This one decides which of their findings are
+told, and in what order.
 """
 
 import textwrap

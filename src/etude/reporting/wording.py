@@ -164,7 +164,8 @@ def _sample_lines(samples: Sequence[Mapping[str, Any]]) -> list[str]:
     lines = []
     for sample in samples[:_SAMPLES_SHOWN]:
         prompt = sample["prompt"] if isinstance(sample["prompt"], str) else sample["prompt"][-1]["content"]
-        lines.append(f"  {prompt[-60:]!r} -> {sample['text'][:200]!r}")
+        note = f" ({sample['note']})" if sample.get("note") else ""
+        lines.append(f"  {prompt[-60:]!r} -> {sample['text'][:200]!r}{note}")
     return lines
 
 

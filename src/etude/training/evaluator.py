@@ -20,7 +20,7 @@ from etude.evaluation.perplexity import to_perplexity
 from etude.evaluation.result import EvalResult
 from etude.inference.generate import Sampling, generate, start_sequences
 from etude.inference.model import Model
-from etude.objectives.base import Calibrated, HasBaseline, Objective
+from etude.objectives.base import Calibrated, HasBaseline, Objective, OnPolicy
 from etude.training.gradient_accumulation import Forward, MicroBatcher, forward_micro_batch
 from etude.training.metrics import (
     DeviceSums,
@@ -128,10 +128,9 @@ class Evaluator:
         by_source, predictions = dict[str, Jackknife](), Predictions()
         self._objective.eval()
         for name, examples in getattr(self._splits, split).items():
-            rollout = roll_out(
-                self._model, self._state, examples, range(len(examples))[:most], HELD_OUT_STREAM
-            )
-            examples = rollout.examples if rollout else examples
+            if isinstance(self._objective, OnPolicy):
+                positions = range(len(examples))[:most]
+                examples = roll_out(self._model, self._state, examples, positions, HELD_OUT_STREAM).examples
             score = partial(self._score_source, forward, examples, most)
             by_source[name], local = self._sizer.retry_on_oom(self._progress.step + 0.5, score, self._discard)
             if self._objective.predicts:

@@ -39,11 +39,10 @@ def roll_out(
     examples: Feed[Any] | Sequence[Any],
     positions: Sequence[int],
     stream: Stream,
-) -> Rollout | None:
-    """Return the model's own examples for the prompts at `positions`, if the objective learns from those."""
+) -> Rollout:
+    """Return the examples that an `OnPolicy` objective makes for the prompts at `positions`."""
     objective = state.objective
-    if not isinstance(objective, OnPolicy):
-        return None
+    assert isinstance(objective, OnPolicy)
     prompts, streams = [examples[at] for at in positions], [stream.fork("example", at) for at in positions]
     dtype = state.dtype if objective.training else state.scoring_dtype
     return call_on_replicas(model, state, objective.roll_out, prompts, streams, dtype, objective.training)

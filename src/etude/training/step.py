@@ -12,7 +12,7 @@ from etude.data.sampler import Feed
 from etude.distributed.device import is_asynchronous
 from etude.distributed.layouts import describe_layout
 from etude.distributed.parallelize import ParallelModel
-from etude.objectives.base import Objective, Precision, Rollout
+from etude.objectives.base import Objective, OnPolicy, Precision, Rollout
 from etude.training.gradient_accumulation import (
     LocalBatch,
     MicroBatcher,
@@ -44,7 +44,7 @@ class TrainStep:
 
     Nothing writes to the weights or the optimizer until `before_update` has returned, so a checkpoint can be
     read from them meanwhile. The planner, whose tensors have no values, passes its own `compute_metrics`, and
-    a `roll_out` that generates nothing.
+    `generates` no answers to prompts.
     """
 
     def __init__(
@@ -57,11 +57,12 @@ class TrainStep:
         stopwatch: Stopwatch,
         before_update: Callable[[], None] = lambda: None,
         compute_metrics: ComputeMetrics = MetricAccumulator.compute,
-        roll_out: Callable[..., Rollout | None] = roll_out,
+        generates: bool = True,
     ) -> None:
         self._model, self._state, self._feed, self._length, self._sizer = model, state, feed, length, sizer
         self._stopwatch, self._before_update = stopwatch, before_update
-        self._compute_metrics, self._roll_out = compute_metrics, roll_out
+        self._compute_metrics = compute_metrics
+        self._rolls_out = generates and isinstance(state.objective, OnPolicy)
         self._objective, self._optimizer = state.objective, state.optimizer
         self._progress, self._context = state.progress, state.context
         self._stream = Stream(state.config.seed)
@@ -76,7 +77,10 @@ class TrainStep:
         positions = self._length.batch_positions(progress.cursor)
         with self._stopwatch.on_host("data"):
             self.run_epoch_hooks()
-        rollout = self._roll_out(self._model, state, self._feed, positions, self._stream)
+        rollout = None
+        if self._rolls_out:
+            with self._stopwatch.on_host("rollout"):
+                rollout = roll_out(self._model, state, self._feed, positions, self._stream)
         compute_gradients = partial(self._compute_gradients, positions, rollout)
         batch, device_sums, local_norm, ahead = self._sizer.retry_on_oom(
             progress.step + 1, compute_gradients, self.discard_partial_step

@@ -35,7 +35,7 @@ from etude.utils.rng import Stream
 
 import task_rows
 from chat_models import published, saved_model, sentencepiece_tokenizer, tokenizer_for
-from support import Messages, train, worst_relative_error, write_rows
+from support import ANIMALS, VERBS, Messages, train, worst_relative_error, write_rows
 
 PLAIN = task_rows.preferences(6)
 ROLES = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
@@ -274,3 +274,31 @@ def test_the_plan_shows_both_answers_and_runs_no_reference(base, reference_passe
     plan = str(etude.plan("dpo", **settings_for(base, PLAIN[:1] * 4, model__lora__rank=4)))
     assert all(text.strip() in plan for text in PLAIN[0].values())
     assert not reference_passes
+
+
+@pytest.mark.parametrize(
+    ("changes", "dtype"), [({}, torch.float32), ({"model.lora.rank": 4}, torch.bfloat16)]
+)
+def test_the_small_updates_of_a_whole_model_are_not_rounded_away(base, changes, dtype):
+    hf.AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16).save_pretrained(base)
+    run = train(settings_for(base, PLAIN, optim__lr=1e-6) | changes, "dpo")
+    before, after = (hf.AutoModelForCausalLM.from_pretrained(each) for each in (base, run.folder / "model"))
+    assert after.dtype == dtype
+    assert changes or (after.lm_head.weight != before.lm_head.weight).float().mean() > 0.9
+
+
+@pytest.mark.parametrize(("sft_weight", "warns"), [(0, True), (1, False)])
+def test_the_verdict_tells_when_the_chosen_answers_become_unlikely(tiny, sft_weight, warns):
+    start = train(tiny | {"train.steps": 60, "data.seq_len": 32, "out": "start"}).folder
+    rows = [
+        {
+            "prompt": f"The {animal} {verb} the",
+            "chosen": " cat near the barn.",
+            "rejected": " cat near the barn!",
+        }
+        for animal in ANIMALS
+        for verb in VERBS
+    ]
+    changes = {"objective.sft_weight": sft_weight, "data.valid": 0.2, "train.steps": 30, "optim.lr": 0.02}
+    titles = [each.title for each in train(settings_for(start, rows) | changes, "dpo").verdict.findings]
+    assert ("The chosen answers became far less likely" in titles) == warns

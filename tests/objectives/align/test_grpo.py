@@ -1,6 +1,7 @@
 """GRPO: its loss beside TRL's, its sampling, and its rewards."""
 
 import json
+import re
 from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
@@ -25,6 +26,8 @@ from post_training import (
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 import etude
+from etude.inference.batching import extend_rows
+from etude.inference.generate import Sampling, start_sequences
 from etude.model.networks import Network
 from etude.model.transformer import Transformer
 from etude.objectives.align import grpo
@@ -36,7 +39,7 @@ from etude.utils.rng import Stream
 import support
 import task_rows
 from chat_models import saved_model, sentencepiece_tokenizer
-from support import Messages, train, worst_relative_error, write, write_rows
+from support import train, worst_relative_error, write, write_rows
 
 PLAIN = [{"prompt": prompt} for prompt in ("cat sees barn:", "dog wakes the river:", "wren:")]
 CHATS = [{"prompt": [{"role": "user", "content": row["prompt"]}]} for row in PLAIN]
@@ -117,7 +120,7 @@ def test_the_loss_and_its_gradients_are_trls(options, arguments, rows, lora, cha
     if lora and "ref" in model.peft_config:  # TRL takes an adapter that has trained for part of the reference
         model.delete_adapter("ref")
     elif trainer.ref_model is not None:
-        trainer.ref_model = hf.AutoModelForCausalLM.from_pretrained(base)
+        trainer.ref_model.load_state_dict(hf.AutoModelForCausalLM.from_pretrained(base).state_dict())
     monkeypatch.setattr(trainer, "_generate_single_turn", lambda *_, **__: (answers, None, None))
     trainer.current_gradient_accumulation_steps = 1
     model.train()
@@ -185,8 +188,22 @@ def test_a_group_reads_its_prompt_once_and_finished_answers_leave(base):
         answers = roll_out(objective)[0].counted
     lengths = [len(answer.ids) for answer in answers]
     assert len(set(lengths)) > 2
-    assert read[0] == len(answers[0].prompt.ids) + 3  # each other answer reads the prompt's last token
+    assert len({answer.ids[0] for answer in answers}) == 4
+    assert read[0] == len(answers[0].prompt.ids)
     assert read[1:] == [sum(length > done for length in lengths) for done in range(1, max(lengths))]
+
+
+def test_samples_that_agree_for_a_while_are_read_once_and_equal_those_of_separate_runs(base):
+    model, read = etude.load(base, device="cpu", quiet=True), []
+    sampling = Sampling(max_new_tokens=5, temperature=0.12, seed=0, samples=12)
+    together, apart = (start_sequences(model.network, model.tokenizer, ["cat sees"], sampling) for _ in "ab")
+    with model.network.backbone.register_forward_pre_hook(lambda _, given: read.append(len(given[0].tokens))):
+        list(extend_rows(model.network, together, sampling.sampler))
+    for row in apart:
+        list(extend_rows(model.network, [row], sampling.sampler))
+    assert [row.tokens for row in together] == [row.tokens for row in apart]
+    assert 2 < len({tuple(row.tokens) for row in together}) < 12
+    assert sum(read[1:]) < sum(len(row.tokens) - row.prompt_length - 1 for row in together)
 
 
 def test_groups_without_signal_and_copies_take_no_pass(base, monkeypatch):
@@ -401,11 +418,10 @@ def test_a_quantized_base_trains(base):
     [({"objective.max_new_tokens": 1}, "Most are cut off"), (AS_IT_IS, "Check the reward")],
 )
 def test_it_says_when_nothing_is_being_learned(base, changes, remedy):
-    with Messages() as messages:
-        settings = settings_for(base, reward="toy_rewards:says_otter", train__steps=30, data__cache="c")
-        run = etude.train("grpo", **settings | changes)
+    run = train(settings_for(base, reward="toy_rewards:says_otter", train__steps=30) | changes, "grpo")
+    assert run.verdict.findings[0].title == "Nothing is being learned"
     history = (run.folder / "etude-history.jsonl").read_text(encoding="utf-8")
-    assert history.count("Nothing is being learned") == 1, messages.warnings
+    assert history.count("Nothing is being learned") == 1
     assert remedy in history
     assert set(series(run, "train/grad_norm").values()) == {0}
 
@@ -456,3 +472,48 @@ def test_rows_with_one_prompt_stay_in_one_split(base):
     trained, held_out = ({each.texts[0] for each in splits[name]["prompts"]} for name in ("train", "valid"))
     assert held_out
     assert not trained & held_out
+
+
+def test_the_terminal_and_the_report_show_rewards_and_answers(base):
+    rows = [{"prompt": f"<b>{number}"} for number in range(20)]
+    settings = (
+        settings_for(base, rows, train__steps=12, optim__lr=0.003, data__valid=0.2, out="run") | AS_IT_IS
+    )
+    printed = support.run("train", "grpo", *support.words(settings)).stderr
+    assert re.search(r"step 12/12  reward -0\.\d+  answer tokens \d  no signal 0\.\d+", printed)
+    assert printed.count("(best: reward ") == printed.count("(worst: reward ") == 2
+    page = Path("run/report.html").read_text(encoding="utf-8")
+    for shown in ("reward", "answer tokens", "no signal", "samples at step 10", "samples at step 1"):
+        assert f">{shown}</h3>" in page
+    assert "[worst: reward" in page
+    assert "&lt;b&gt;" in page
+    assert "loss diverged" not in page
+
+
+def test_confidential_answers_are_shown_nowhere(base):
+    rows = [{"prompt": f"secret {number}"} for number in range(20)]
+    run = train(settings_for(base, rows, data__valid=0.2, data__confidential=True), "grpo")
+    assert not any(b"secret" in path.read_bytes() for path in run.folder.rglob("*") if path.is_file())
+
+
+def test_the_verdict_finds_a_reward_that_fell(base, monkeypatch):
+    steps = [0]
+    watching = support.after_each_step(monkeypatch, lambda run: steps.append(run.step))
+
+    def fickle(prompt, answer, row):
+        return 0.01 * len(answer) + (steps[-1] < 8)
+
+    run = train(settings_for(base, reward=fickle, train__steps=18) | AS_IT_IS | watching, "grpo")
+    assert [each.title for each in run.verdict.findings if each.level != "note"] == ["The reward fell"]
+
+
+def test_the_plan_calls_no_reward_and_counts_the_cache_of_generation(base):
+    write("judge.py", "def score(prompt, answer, row):\n    raise SystemError\n")
+    settings = settings_for(base, reward="judge.py:score", objective__max_new_tokens=2000)
+    small, large = (
+        etude.plan("grpo", **settings | {"train.batch_size": size, "train.micro_batch_size": 1})
+        for size in (4, 32)
+    )
+    assert "4 answers of up to 2,000 tokens" in str(small)
+    cache = 32 * 2000 * 2 * 2 * 32 * 4  # rows, tokens, layers, keys and values, hidden size, bytes
+    assert large.memory.activations > cache > small.memory.activations

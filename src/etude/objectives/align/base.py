@@ -1,5 +1,6 @@
 """The base class of the objectives of post-training."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -29,7 +30,11 @@ class AlignObjective(ChatObjective[Record, Example, BatchT]):
             raise ConfigError(
                 f"{name} trains a causal language model, and this is a {architecture.family} one."
             )
-        return self.setup.main_network(CausalLM)
+        network = self.setup.main_network(CausalLM)
+        if network.inheritance and not network.lora:
+            # At these learning rates, most weights move by less than rounding to 16 bits would undo.
+            network.inheritance.inherited = replace(network.inheritance.inherited, dtype="float32")
+        return network
 
     def train(self, mode: bool = True) -> Any:
         """Set the mode, but leave off the dropout that a pretrained model's own config asks for."""

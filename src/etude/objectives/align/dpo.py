@@ -85,15 +85,14 @@ class Dpo(AlignObjective[PreferenceRecord, Pair, PairBatch]):
     Files = PreferenceDatasetBuilder
     fixed_options = ("loss", "chat", "extra_column")
     fixed_data = True
-    lr_factor = 0.1
-    min_epochs = 1
+    lr_factors = 0.1, 1.5  # with more, the chosen answers lose their probability too
     baseline_name = "preferring the longer answer"
     progress_metrics = ("loss", "accuracy")
     declared_metrics = (
         *AlignObjective.declared_metrics,
         Metric("margin", "higher"),
-        Metric("chosen_log_prob", "neither"),
-        Metric("rejected_log_prob", "neither"),
+        Metric("chosen_log_prob", "higher"),
+        Metric("rejected_log_prob", "lower"),
     )
     reference: Tensor  # [pairs of all splits, 2]
 

@@ -11,7 +11,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from etude.data.chat.dataset import prompt_to_json
 from etude.data.chat.prompts import PromptRecord
 from etude.data.collate import ScoredInputs
 
@@ -120,14 +119,16 @@ def per_token(answers: Sequence[Answer], values: Iterator[float]) -> Tensor:
     return torch.from_numpy(np.repeat(np.fromiter(values, np.float32), [len(each.ids) for each in answers]))
 
 
-def describe_extremes(groups: Sequence[Sequence[Answer]]) -> dict[str, Any]:
-    """Return the best and the worst answer of the group in which those differ most."""
+def describe_extremes(groups: Sequence[Sequence[Answer]]) -> list[dict[str, Any]]:
+    """Return as samples the best and the worst answer of the group in which their rewards differ most."""
     group = max(groups, key=lambda own: np.ptp([answer.reward for answer in own]))
     ranked = sorted(group, key=lambda answer: answer.reward)
-    shown = {
-        name: {"text": answer.text[:_SHOWN_CHARACTERS], "reward": answer.reward, "cut_off": answer.is_cut}
+    prompt = group[0].prompt.record.conversation.messages[-1]["content"][-_SHOWN_CHARACTERS:]
+    return [
+        {
+            "prompt": prompt,
+            "text": answer.text[:_SHOWN_CHARACTERS],
+            "note": f"{name}: reward {answer.reward:.3g}" + (", cut off" if answer.is_cut else ""),
+        }
         for name, answer in (("best", ranked[-1]), ("worst", ranked[0]))
-    }
-    prompt = prompt_to_json(group[0].prompt.record.conversation)
-    last = prompt if isinstance(prompt, str) else prompt[-1]["content"]
-    return {"prompt": last[-_SHOWN_CHARACTERS:], **shown}
+    ]

@@ -30,7 +30,7 @@ from etude.data.labelled.dataset import RowDataset
 from etude.data.sampler import Derived, Splits
 from etude.errors import ConfigError
 from etude.inference.batching import generate_on_replicas
-from etude.inference.precision import autocast_passes
+from etude.inference.live_weights import ready_to_generate
 from etude.inference.sampling import TokenSampler
 from etude.inference.sequences import Continuation
 from etude.model.config import TransformerConfig
@@ -60,7 +60,7 @@ from etude.utils.logging import logger
 from etude.utils.metrics import Metric
 from etude.utils.rng import Stream
 
-_PROMPTS_IN_A_STEP = 8
+_PROMPTS_IN_A_STEP = 16
 _GROUPS_BEFORE_WARNING = 40  # in a row, without signal
 _MEANS = ("reward", "answer_tokens", "cut_off", "no_signal")
 
@@ -83,7 +83,7 @@ class Grpo(AlignObjective[PromptRecord, Any, GroupBatch]):
 
     Files = PromptDatasetBuilder
     fixed_options = ("group_size",)
-    lr_factor = 0.1
+    lr_factors = 0.3, 3.0
     default_steps = 200
     min_epochs = 1
     best_by = "reward"
@@ -106,7 +106,7 @@ class Grpo(AlignObjective[PromptRecord, Any, GroupBatch]):
         scale_rewards: bool = True
         """Divide a group's advantages by its rewards' standard deviation. Dr. GRPO does not."""
         reward_cut_answers: bool = False
-        """RewardFunction an answer that reaches objective.max_new_tokens as it stands, as a model that only continues
+        """Reward an answer that reaches objective.max_new_tokens as it stands, as a model that only continues
         a text needs. By default it gets the lowest reward of its group, and at most 0."""
 
     def __init__(self, setup: Setup) -> None:
@@ -191,7 +191,7 @@ class Grpo(AlignObjective[PromptRecord, Any, GroupBatch]):
         if self.options.beta:
             self._run_reference(trained, dtype)
         rows = pack_rows(trained, answers, self.shares_prefixes, count_replicas())
-        return Rollout(rows, {"answers": describe_extremes(groups)})
+        return Rollout(rows, {"samples": describe_extremes(groups)})
 
     def _sample(
         self, prompts: Sequence[Prompt], streams: Sequence[Stream], dtype: torch.dtype, temperature: float
@@ -205,7 +205,7 @@ class Grpo(AlignObjective[PromptRecord, Any, GroupBatch]):
         runs = groupby(enumerate(prompts), key=lambda each: (each[0] // size, each[1]))
         members = [(prompt, [at for at, _ in run]) for (_, prompt), run in runs]
         rows = [[start(prompt, streams[at]) for at in positions] for prompt, positions in members]
-        with autocast_passes(self.model, dtype):
+        with ready_to_generate(self.model, dtype):
             task = None if temperature else "Answering"
             sampled = generate_on_replicas(self.model, rows, TokenSampler(temperature), task)
         groups = [merge_copies(prompt, own) for (prompt, _), own in zip(members, sampled, strict=True)]

@@ -74,7 +74,8 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
     default_steps: ClassVar[int] = 500  # about how many a small table needs
     min_epochs: ClassVar[int] = 2
     max_epochs: ClassVar[int] = 10
-    lr_factor: ClassVar[float] = 1.0  # scales the usual learning rate of fine-tuning
+    # If the usual learning rates do not suit it: its own, without LoRA and with, as multiples of the first.
+    lr_factors: ClassVar[tuple[float, float] | None] = None
     bucketed_batches: ClassVar[int] = 0  # how many at a time are sorted by length, if any
 
     def __init__(self, setup: Setup) -> None:

@@ -214,22 +214,26 @@ class Curves:
         self._run, self._span = run, (run.branch_step, run.step)
         self._phases = [Mark("new phase", step, "phase") for step in run.phase_starts]
 
-    def loss(self) -> Chart | None:
-        """Return the chart of the training and validation loss, with the run's events marked."""
-        run, marks = self._run, self._events()
+    def progress(self) -> Chart | None:
+        """Return the main chart, of the loss or what stands for it, with the run's events marked."""
+        run, marks, name = self._run, self._events(), self._run.progress_metric
 
         def draw(after: float, log: bool | None) -> Plot | None:
-            lines = self._train_and_valid("loss", _WIDE_PARTS, after)
+            lines = self._train_and_valid(name, _WIDE_PARTS, after)
             return plot(lines, marks, span=(max(after, run.branch_step), run.step), log=log)
 
         if len(run["train/loss"]) > NOISY // 3:
-            return _chart("loss", draw_views(draw, sum(self._span) / 2))
-        return _chart("loss", {"": draw(-1, None)})
+            return _chart(to_title(name), draw_views(draw, sum(self._span) / 2))
+        return _chart(to_title(name), {"": draw(-1, None)})
 
     def objective(self) -> list[Chart]:
         """Return the charts of the validation loss by source, and of the objective's other metrics."""
         run = self._run
-        names = [name for name in find_metric_names(run) if name not in ("loss", *_EXPERT_METRICS)]
+        names = [
+            name
+            for name in find_metric_names(run)
+            if name not in ("loss", run.progress_metric, *_EXPERT_METRICS)
+        ]
         by_source = [
             self._validation_line(f"{source}/loss", source, f"c{index % COLOURS}")
             for index, source in enumerate(run.validated_sources)

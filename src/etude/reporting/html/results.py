@@ -38,7 +38,7 @@ _TABLE = dict[str, dict[str, int | float | None]]  # numbers by row and column
 _PNG = b"\x89PNG\r\n\x1a\n"
 _CONFIDENCE = 0.95
 # A tagger's accuracy is mostly that of the words outside entities, so its F1 comes first.
-_LEADING = ("f1", "accuracy", "macro_f1", "pearson", "rmse", "bits_per_byte", "loss", "perplexity")
+_LEADING = ("reward", "f1", "accuracy", "macro_f1", "pearson", "rmse", "bits_per_byte", "loss", "perplexity")
 _SHARES = re.compile("(accuracy|f1|precision|recall|auc)$")
 
 
@@ -63,6 +63,7 @@ class Sample:
 
     prompt: str | list[dict[str, Any]]
     text: str
+    note: str = ""  # such as its reward
 
 
 class Table(NamedTuple):
@@ -160,7 +161,9 @@ def _select_details(run: StoredRun) -> tuple[dict[str, Any], list[tuple[str, lis
     parsed = [(when, _try_parse(list[Sample], value)) for when, value in chosen]
     samples = [(when, list(map(_to_prompt_and_text, own))) for when, own in parsed if own]
     if samples:
-        details.pop("valid/samples", None)
+        details = {
+            key: value for key, value in details.items() if key not in ("valid/samples", "train/samples")
+        }
     return details, samples
 
 
@@ -170,7 +173,7 @@ def _to_prompt_and_text(sample: Sample) -> tuple[str, str]:
         prompt = "".join(f"{turn.get('role')}: {turn.get('content')}\n" for turn in prompt)
     if len(prompt) > _LONGEST_TEXT:
         prompt = f"…{prompt[-_LONGEST_TEXT:]}"
-    return prompt, _truncate(sample.text)
+    return f"{prompt}\n[{sample.note}] " if sample.note else prompt, _truncate(sample.text)
 
 
 def _truncate(text: str) -> str:

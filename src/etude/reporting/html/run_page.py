@@ -229,7 +229,7 @@ def run_page(run: StoredRun) -> str:
         verdict=verdict,
         reading=verdict and describe_data_read(verdict),
         noisy=NOISY,
-        loss=curves.loss(),
+        loss=curves.progress(),
         curves=curves.objective() + curves.optimizer(),
         tasks=curves.tasks(),
         task_scores=read_task_scores(run),
