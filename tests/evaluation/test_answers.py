@@ -47,7 +47,7 @@ def answering(monkeypatch):
     def build(*texts):
         model = chat_model()
         tokens = [hf.AutoTokenizer.from_pretrained(model).encode(text + "<|im_end|>") for text in texts]
-        monkeypatch.setattr(answers, "_generate", lambda network, rows: tokens)
+        monkeypatch.setattr(answers, "generate_on_replicas", lambda *_: [[own] for own in tokens])
         return model
 
     return build
@@ -231,3 +231,9 @@ def test_replicas_that_share_weights_score_as_the_checkpoint_does(recipe, layout
     assert [run.metrics[f"eval/answers/{name}"] for name in names] == pytest.approx(
         [expected[name] for name in names], rel=1e-4
     )
+
+
+def test_worked_sums_are_scored_by_the_numbers_that_they_arrive_at(answering):
+    rows = [{"question": "Q", "solution": text} for text in ("3 + 4 = 7\n#### 7", "\\boxed{1,200}", "5", "x")]
+    metrics, _ = evaluate(answering("So it is 7.", "1200.0", "5 or 6", "y"), rows)
+    assert (metrics["number_accuracy"], metrics["exact_match"]) == (0.5, 0)

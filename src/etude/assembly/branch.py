@@ -204,8 +204,6 @@ class BranchParent:
         another way. `splits` are those of the `objective`, which is built for `first_phase`.
         """
         config, feed, parent = objective.setup.config, splits.train, self.progress.without_best()
-        if objective.fixed_data:
-            self._refuse_other_examples(config, data)
         progress = replace(parent, branched_at=parent.step, schedule=None)
         progress = replace(progress, skipped_in_a_row=0, usual_loss=None, high_in_a_row=0, rollbacks=0)
         has_memory = bool(objective.initial_carry())
@@ -239,7 +237,8 @@ class BranchParent:
             return moved.with_data_rewound()
         return replace(moved, phase_cursor=-self._count_earlier_examples(config, splits, reached))
 
-    def _refuse_other_examples(self, config: Config, data: dict[str, Any]) -> None:
+    def refuse_other_examples(self, config: Config, data: dict[str, Any]) -> None:
+        """Raise unless the branch, whose sources have the fingerprints `data`, has its parent's examples."""
         before, now = to_settings(self.config), to_settings(config)
         keys = (
             key for key in now if key.startswith("data.") and key not in {*FREE_KEYS, *data, *_ORDER_KEYS}

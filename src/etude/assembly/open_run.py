@@ -212,6 +212,8 @@ class RunRequest:
             check_ramp_rises(config.train)
         if parent.checkpoint.path.resolve().is_relative_to(self.folder.path.resolve()):
             raise ConfigError(f"train.branch_from is inside out={self.folder}. Give the branch another out.")
+        if objective.fixed_data:
+            parent.refuse_other_examples(objective.setup.config, self._identity.data)
         parent.checkpoint.check_fit("weights", saved_tensors(objective))
         with silenced():  # the parent has said all that there is to say of the splits
             splits = objective.splits()

@@ -215,6 +215,9 @@ def _exists(path: str) -> bool:
 def _to_class_names(value: Any) -> Any:
     """Replace classes, functions and callback objects, which Python callers may give, by their names."""
     if isinstance(value, list | tuple):
+        named = (entry.get("name") if isinstance(entry, Mapping) else entry for entry in value)
+        code = [each for each in named if callable(each) and not isinstance(each, Section)]
+        user_code.refuse_namesakes(list(map(user_code.register, code)), code)
         return [_to_class_names(entry) for entry in value]
     if isinstance(value, Mapping):
         return {key: _to_class_names(item) if key == "name" else item for key, item in value.items()}

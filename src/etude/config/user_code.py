@@ -6,7 +6,7 @@ names are matched without their folder, so a project may move.
 
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
@@ -44,7 +44,10 @@ def portable_name(name: str) -> str:
 def register(kind: Any) -> str:
     """Remember a class or function, and return a name by which other processes and commands can find it."""
     if not getattr(kind, "__name__", "").isidentifier():  # a run is known by the names of its code
-        raise ConfigError("A function needs a name of its own here. Define it with def, and not with lambda.")
+        raise ConfigError(
+            "A run knows its functions by their names, which a lambda, a partial or an object lacks. "
+            "Call it from a function that you define with def."
+        )
     module = sys.modules.get(kind.__module__)
     file = getattr(module, "__file__", None) or ""
     # A file that is no part of a package is named by its path.
@@ -59,7 +62,19 @@ def allow(names: Iterable[str]) -> None:
     if _importing:
         file = display_path(_importing[-1])
         raise ConfigError(f"{file} trains when it is imported. Put that under `if __name__ == '__main__':`.")
-    _allowed.update({portable_name(name): name for name in names if is_code(name)})
+    given = [name for name in names if is_code(name)]
+    refuse_namesakes(given, given)
+    _allowed.update({portable_name(name): name for name in given})
+
+
+def refuse_namesakes(names: Sequence[str], things: Sequence[Any]) -> None:
+    """Raise if two different things have one name but for its folder, since only one of them would run."""
+    seen: dict[str, Any] = {}
+    for name, thing in zip(map(portable_name, names), things, strict=True):
+        if seen.setdefault(name, thing) != thing:
+            raise ConfigError(
+                f"Two different functions or classes are both called {name}. Rename one of them."
+            )
 
 
 def allowed_names() -> list[str]:

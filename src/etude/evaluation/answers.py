@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Sequence
 from functools import cache, partial
+from operator import contains
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +25,7 @@ from etude.inference.generate import Sampling, find_plain_texts
 from etude.inference.model import Model
 from etude.inference.sampling import TokenSampler
 from etude.inference.sequences import Continuation, Filling, Generated
+from etude.tasks.numbers import are_mostly_numbers, final_number, stated_number
 from etude.tasks.text_metrics import text_metric, text_tallies
 from etude.utils.logging import logger, report_progress
 
@@ -81,6 +83,10 @@ def evaluate_answers(model: Model, data: str, options: EvalOptions) -> EvalResul
         else:
             metric = partial(text_metric, name)
             metrics |= {name: metric(tally.sum(axis=0)), **bootstrap_stderr(name, tally, metric)}
+    if are_mostly_numbers([row.references[0] for row in rows]):
+        found = (final_number(reply.answer) for reply in replies)
+        right = ({*map(stated_number, row.references)} - {None} for row in rows)
+        metrics |= mean_with_stderr("number_accuracy", list(map(contains, right, found)))
     metrics |= {"rows": len(rows), "max_new_tokens": limit, "truncated_rows": sum(truncated)}
     metrics |= {"cut_rows": cut_rows} if cut_rows else {}
     reasons = any(reply.reasoning for reply in replies)

@@ -19,7 +19,7 @@ def evaluate_preference(model: Model, data: str, options: EvalOptions) -> EvalRe
         if model.network.kind != "causal":
             raise
         raise ModelError(
-            f"{error} The dpo recipe scores a language model on the pairs of data.test."
+            f"{error} A dpo run scores its own model, on the pairs of its data.test."
         ) from None
     table = EvalRows.read(data, options)
     scorer = PairScorer(model.network, model.tokenizer, table.rows, options.text, options.label, options.chat)

@@ -15,7 +15,7 @@ from etude.inference.precision import autocast_passes
 from etude.model.layers import BranchOutput, Linear, OutputLayer
 from etude.model.lora import LowRank
 from etude.model.networks import Network
-from etude.ops.matmul import choose_packed, is_real_on_cpu, onednn_linear, pack
+from etude.ops.matmul import choose_packed, is_packed, is_real_on_cpu, onednn_linear, pack
 from etude.ops.storage import is_nf4
 
 # Bytes. The copies are gone before the backward pass, whose activations then take their place. What is free
@@ -27,7 +27,8 @@ _ROOM_FOR_COPIES = 2**31
 def ready_to_generate(network: Network, dtype: torch.dtype) -> Iterator[None]:
     """Within the block, make passes in `dtype` without gradients. The weights must not change meanwhile.
 
-    A CPU gets packed copies of the matrices, with LoRA merged in. Elsewhere autocast keeps what it has cast.
+    A CPU gets packed copies of the matrices, in fp32 with LoRA merged in.
+    Elsewhere autocast keeps what it has cast.
     """
     with ExitStack() as undo, torch.no_grad():
         for layer in _choose_layers(network, dtype):
@@ -59,12 +60,13 @@ def _copy_dtype(layer: nn.Linear, dtype: torch.dtype) -> torch.dtype:
 
 def _use_copy(layer: nn.Linear, dtype: torch.dtype, undo: ExitStack) -> None:
     weight, product = layer.weight, getattr(layer, "lora", None)
-    if isinstance(product, LowRank):
+    if isinstance(product, LowRank) and dtype == torch.float32:  # 16 bits would round a small update away
         weight = torch.addmm(weight.float(), product.up.weight, product.down.weight, alpha=product.scale)
         product.is_on = False
         undo.callback(setattr, product, "is_on", True)
-    vars(layer)["forward"] = partial(_multiply, pack(weight.to(dtype)), layer.bias)
-    undo.callback(vars(layer).pop, "forward")
+    if not is_packed(weight, dtype):  # as a frozen one may be already
+        vars(layer)["forward"] = partial(_multiply, pack(weight.to(dtype)), layer.bias)
+        undo.callback(vars(layer).pop, "forward")
 
 
 def _multiply(packed: Tensor, bias: Tensor | None, input: Tensor) -> Tensor:

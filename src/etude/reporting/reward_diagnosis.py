@@ -88,8 +88,8 @@ def _check_cut_off(run: StoredRun) -> Finding | None:
     ):
         return None
     evidence = (
-        f"Over the last third of the run, {_last_third(shares):.0%} of the answers reached the limit on their "
-        "length, and so got the lowest reward."
+        f"Over the last third of the run, {_last_third(shares):.0%} of the answers reached the limit on "
+        "their length, and so got the lowest reward."
     )
     remedy = "Raise `objective.max_new_tokens`, or set `objective.reward_cut_answers` to score them."
     return Finding("warning", "Many answers are cut off", evidence, remedy)

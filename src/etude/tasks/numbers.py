@@ -1,32 +1,58 @@
 """Finding the number that a worked answer arrives at."""
 
 import re
+from collections.abc import Sequence
 from fractions import Fraction
 
-_MARKERS = ("####", "\\boxed{")  # GSM8K's, and that of most sets of mathematics
-_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
+_DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d{1,3}(?!\d))?"
 # After a word, a number or a bracket, a dash is no sign.
-_NUMBER = re.compile(rf"(?P<sign>(?<![\w)\]])[-−][$€£]?)?(?P<top>{_DIGITS})(?:/(?P<bottom>\d+)(?![\d.,]\d))?")
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
+_PATTERN = rf"(?P<sign>(?<![\w)\]])[-−])?[$€£]?(?P<top>{_DIGITS})(?:/(?P<bottom>\d+)(?![\d.,]\d))?"
+_NUMBER = re.compile(_PATTERN)
+_ALONE = re.compile(rf"[\s$*]*{_PATTERN}[\s$*%]*(?:\.\s*)?")
+_MARKED = re.compile(r"####(.*)")  # GSM8K's, unless it is a heading
+_BOX = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)")
+_CONCLUSION = re.compile(r"\bis\b:?|[=:]")
+_LATEX_FRACTION = re.compile(r"(?<!\d)\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
+_LATEX_MARKS = re.compile(r"\{(?=,\})|(?<=\{,)\}|\\(?=[%$])|\\[!,]")
 _MAX_CHARACTERS = 1000  # of a number, since converting one takes quadratic time
 
 
 def final_number(text: str) -> Fraction | None:
-    """Return the first number after the text's last `####` or `\\boxed{`, or else its last, or else None.
+    """Return the number in the text's last `\\boxed{}`, or after its last `####`, or else its last of all.
 
-    `1,250`, `1250.0` and `2500/2` are all the same number.
+    `1,250`, `1250.0` and `2500/2` are all the same number. A box that holds any other formula gives None.
     """
-    text = _LATEX_FRACTION.sub(r"\1/\2", text.replace("{,}", ","))
-    marked = max(map(text.rfind, _MARKERS))
-    found = (marked >= 0 and _NUMBER.search(text, marked)) or next(reversed([*_NUMBER.finditer(text)]), None)
+    text = _without_latex(text)
+    stated = _find_stated(text)
+    if stated is not None and (_ALONE.fullmatch(stated) or _BOX.search(text)):
+        return _parse(_ALONE.fullmatch(stated))
+    return _parse(next(reversed([*_NUMBER.finditer(text)]), None))
+
+
+def stated_number(text: str) -> Fraction | None:
+    """Return the number that a right answer plainly states: alone, marked, or after its last "is" or "="."""
+    text = _without_latex(text)
+    stated = _find_stated(text)
+    return _parse(_ALONE.fullmatch(_CONCLUSION.split(text)[-1] if stated is None else stated))
+
+
+def are_mostly_numbers(texts: Sequence[str]) -> bool:
+    """Return whether more than half of these right answers state a number."""
+    return sum(stated_number(text) is not None for text in texts) > len(texts) / 2
+
+
+def _without_latex(text: str) -> str:
+    return _LATEX_FRACTION.sub(r"\1/\2", _LATEX_MARKS.sub("", text))
+
+
+def _find_stated(text: str) -> str | None:
+    """Return what a text marks as its result, after any "=", or None if it marks none."""
+    found = _BOX.findall(text) or _MARKED.findall(text)
+    return found[-1].rpartition("=")[2] if found else None
+
+
+def _parse(found: re.Match[str] | None) -> Fraction | None:
     if not found or len(found[0]) > _MAX_CHARACTERS or not int(found["bottom"] or 1):
         return None
     number = Fraction(found["top"].replace(",", "")) / int(found["bottom"] or 1)
     return -number if found["sign"] else number
-
-
-def states_number(text: str) -> bool:
-    """Return whether a right answer is a number: one alone, or one marked at the end of its working."""
-    marked = max((text.rfind(each) + len(each) for each in _MARKERS if each in text), default=0)
-    stated = _LATEX_FRACTION.sub(r"\1/\2", text[marked:].replace("{,}", ",")).partition("}")[0]
-    return _NUMBER.fullmatch(stated.strip().strip("$€£%")) is not None

@@ -148,14 +148,6 @@ class Scorer:
         return [scores[row.ids.tobytes(), row.types.tobytes()] for row in encoded]
 
 
-def score_conversations(
-    network: Network, tokenizer: Tokenizer, conversations: Sequence[Conversation]
-) -> list[float]:
-    """Return the reward of each conversation, which ends in its answer. The ranks divide them."""
-    scorer = Scorer(network, tokenizer, needs_template(tokenizer, conversations))
-    return scorer.score(list(map(scorer.encode, conversations)))
-
-
 class PairScores(NamedTuple):
     """The rewards of a pair's two answers."""
 
@@ -260,8 +252,14 @@ def build_reward_pipeline(network: Network, tokenizer: Tokenizer, sample: TableS
             {"prediction": score} for score in scorer.score([scorer.encode(read(row), row) for row in rows])
         ]
 
-    inputs = [*columns.prompt, *filter(None, [columns.completion])]
-    return Pipeline(inputs, run, {"prediction": None}, NO_TEXT, check=check_each_row(read))
+    inputs = [columns.completion] if columns.completion else columns.prompt  # whichever has the answer
+    return Pipeline(
+        inputs,
+        run,
+        {"prediction": None},
+        "no answer, so their prediction is null",
+        check=check_each_row(read),
+    )
 
 
 def _build_pair_pipeline(scorer: PairScorer) -> Pipeline[Answer]:

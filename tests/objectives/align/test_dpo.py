@@ -243,7 +243,8 @@ def test_a_branch_keeps_the_reference_and_so_cannot_take_other_rows(base, refere
     branch = train({"train.branch_from": parent.folder, "train.steps": 3, "log.every": 1}, "dpo")
     assert series(branch, "train/margin")[3] > 0.01
     assert reference_passes == [6]
-    for key, value in (("data.train", write_rows("other.jsonl", PLAIN[::-1])), ("data.seq_len", 30)):
+    other = write_rows("other.jsonl", task_rows.preferences(6, seed=9))
+    for key, value in (("data.train", other), ("data.test", other), ("data.seq_len", 30)):
         with pytest.raises(etude.ConfigError, match=rf"{key} differs .* Start a new run"):
             train({"train.branch_from": parent.folder, "train.steps": 3, key: value}, "dpo")
 
@@ -271,8 +272,8 @@ def test_options_that_cannot_work_are_refused(base, changes, message):
 
 
 def test_the_plan_shows_both_answers_and_runs_no_reference(base, reference_passes):
-    plan = str(etude.plan("dpo", **settings_for(base, PLAIN[:1] * 4, model__lora__rank=4)))
-    assert all(text.strip() in plan for text in PLAIN[0].values())
+    plan = etude.plan("dpo", **settings_for(base, PLAIN[:1] * 4, model__lora__rank=4))
+    assert re.search(r"heron wakes river:⟦ ?a bird</s>⟧\\n ?caf", str(plan))
     assert not reference_passes
 
 

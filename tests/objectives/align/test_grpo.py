@@ -32,7 +32,7 @@ from etude.model.networks import Network
 from etude.model.transformer import Transformer
 from etude.objectives.align import grpo
 from etude.objectives.align.groups import Answer, Prompt, pack_rows
-from etude.tasks.numbers import final_number, states_number
+from etude.tasks.numbers import final_number, stated_number
 from etude.testing.comparing import assert_same_bytes, series
 from etude.utils.rng import Stream
 
@@ -60,6 +60,13 @@ def settings_for(model, rows=PLAIN, reward="toy_rewards:early_letters", **others
     steps = {"train.steps": 2, "train.batch_size": 12, "train.device": "cpu", "log.every": 1}
     own = {"objective.group_size": 4, "objective.max_new_tokens": 6, "objective.reward": reward}
     return start | steps | own | {key.replace("__", "."): value for key, value in others.items()}
+
+
+def scaled(factor):
+    def reward(prompt, answer, row):
+        return factor * len(answer)
+
+    return reward
 
 
 def answer_with(monkeypatch, tokenizer, texts, ended=True):
@@ -288,19 +295,29 @@ def test_the_built_in_rewards(base, reward, right, texts, expected, monkeypatch)
         ("42", 42, True),
         ("-$1,250.50", Fraction(-2501, 2), True),
         ("−3", -3, True),
-        ("\\boxed{\\frac{3}{4}}", Fraction(3, 4), True),
+        ("1e-05", Fraction(1, 100000), True),
+        (r"so $\boxed{-\frac{3}{4}}$.", Fraction(-3, 4), True),
+        (r"\boxed{x_1 = 1{,}500}", 1500, True),
+        (r"\boxed{25\%}", 25, True),
         ("12 of 30\n#### 18", 18, True),
-        ("It is .5.", Fraction(1, 2), False),
+        ("It is .5.", Fraction(1, 2), True),
+        ("#### Step 2\n95 + 58 = 153", 153, False),
+        ("#### 7 million", 7, False),
         ("pages 5-12", 12, False),
         ("(2)-1", 1, False),
         ("1,2,3", 3, False),
-        ("1/0", None, True),
-        ("9" * 5000, None, True),
+        (r"7\pi", 7, False),
+        *(
+            (rf"\boxed{{{formula}}}", None, False)
+            for formula in (r"3\sqrt{2}", "2^{10}", r"2\frac{1}{2}", "(7, 3)")
+        ),
+        ("1/0", None, False),
+        ("9" * 5000, None, False),
         ("none", None, False),
     ],
 )
 def test_the_number_that_a_text_arrives_at(text, number, is_stated):
-    assert (final_number(text), states_number(text)) == (number, is_stated)
+    assert (final_number(text), stated_number(text)) == (number, number if is_stated else None)
 
 
 def test_a_function_gets_the_prompt_the_answer_and_the_whole_row():
@@ -322,8 +339,9 @@ def test_a_function_gets_the_prompt_the_answer_and_the_whole_row():
     ("body", "problem"),
     [
         ("return 1 / 0", r"raised ZeroDivisionError at judge\.py, line 3"),
-        ("return None", "returned None, which is no finite number"),
+        ("return None", "returned None, and not a number"),
         ("return float('nan')", "returned nan"),
+        ("return 10**400", "returned 1000"),
         ("return '1'", "returned '1'"),
         ("raise SystemExit(0)", "raised SystemExit"),
     ],
@@ -435,7 +453,9 @@ def test_it_says_when_nothing_is_being_learned(base, changes, remedy):
         ({"objective.reward": "judge.py"}, etude.ConfigError, "judge.py:FUNCTION"),
         ({"objective.reward": "toy_rewards:lenght"}, etude.ConfigError, "Did you mean length"),
         ({"objective.reward": "math:sqrt"}, etude.ConfigError, r"should take \(prompt, answer, row\)"),
-        ({"objective.reward": lambda *_: 0}, etude.ConfigError, "Define it with def"),
+        ({"objective.reward": lambda *_: 0}, etude.ConfigError, "define with def"),
+        ({"objective.reward": [scaled(1), scaled(5)]}, etude.ConfigError, "both called .*:reward"),
+        ({"objective.reward": ["a/my.py:f", "b/my.py:f"]}, etude.ConfigError, "both called my.py:f"),
         ({"objective.reward": None}, etude.DataError, "line 1: the reward `exact` needs a right answer"),
         ({"objective.reward": "base"}, etude.ModelError, "reward model"),
     ],
@@ -448,22 +468,74 @@ def test_what_cannot_work_is_refused_before_the_run(base, changes, error, messag
 
 @pytest.mark.parametrize(
     ("row", "message"),
-    [({"prompt": " ", "answer": "1"}, "the prompt is empty"), ({"prompt": "a", "answer": "b"}, "no number")],
+    [
+        ({"prompt": " ", "answer": "1"}, "the prompt is empty"),
+        ({"prompt": "a", "answer": r"\boxed{7\sqrt{2}}"}, "a right answer that is a number"),
+        ({"prompt": "a", "answer": None}, "the row has none"),
+        (
+            {"prompt": [*CHATS[0]["prompt"], {"role": "assistant", "content": "It is"}]},
+            "ends in an assistant's",
+        ),
+    ],
 )
 def test_a_broken_row_is_named(base, row, message):
+    rows = [{"prompt": "b", "answer": "2"}, row, {"prompt": "c", "answer": 3}]
     with pytest.raises(etude.DataError, match=f"line 2: .*{message}"):
-        train(settings_for(base, [{"prompt": "b", "answer": "2"}, row], "number"), "grpo")
+        train(settings_for(base, rows, reward=None), "grpo")
 
 
-def test_rows_that_its_instruct_run_trained_on_are_not_held_out(base):
-    rows = [{"question": f"{a} and {b}?", "answer": str(a + b)} for a in range(8) for b in range(8)]
-    common = {"data.train": write_rows("sums.jsonl", rows), "train.steps": 1, "data.valid": 0.25}
-    start = train(common | {"model.pretrained": base}, "instruct")
-    tuned = objective_of("instruct", common | {"model.pretrained": base}).records.splits["valid"]["sums"]
-    held_out = objective_of("grpo", common | {"model.pretrained": start.folder}).records.splits["valid"][
-        "sums"
+def test_a_row_that_the_reward_model_cannot_read_is_named_before_the_run(base):
+    hf.AutoModelForSequenceClassification.from_config(
+        hf.BertConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=1, num_labels=1)
+    ).save_pretrained("judge")
+    sentencepiece_tokenizer().save_pretrained("judge")
+    rows = [*CHATS, CHATS[0] | {"tools": TOOLS}]
+    with pytest.raises(etude.DataError, match=r"line 4: .*tools"):
+        train(settings_for(saved_model(chat_tokenizer(), "chat"), rows, "judge"), "grpo")
+
+
+def test_a_function_sees_the_markers_of_a_chat_that_are_special_tokens(monkeypatch):
+    tokenizer, seen, written = chat_tokenizer(), [], "<tool_call>{}</tool_call>"
+    tokenizer.add_tokens(["<tool_call>", "</tool_call>"], special_tokens=True)
+    ids = tokenizer.encode(written + tokenizer.eos_token, add_special_tokens=False)
+    monkeypatch.setattr(grpo, "generate_on_replicas", lambda *_: [[ids] * 4])
+
+    def reward(prompt, answer, row):
+        seen.append(answer)
+        return 0
+
+    roll_out(objective_of("grpo", settings_for(saved_model(tokenizer), CHATS[:1], reward)))
+    assert seen == [written]
+
+
+@pytest.mark.parametrize("recipe", ["grpo", "dpo", "reward"])
+def test_prompts_that_its_instruct_run_trained_on_are_not_held_out(recipe):
+    rows = [
+        {
+            "system": "Add.",
+            "question": f"{a} and {b}?",
+            "answer": a + b,
+            "chosen": f"So {a + b}",
+            "rejected": "No",
+        }
+        for a in range(8)
+        for b in range(8)
     ]
-    assert {record.place for record in held_out} == {record.place for record in tuned}
+    common = {"data.train": write_rows("sums.jsonl", rows), "train.steps": 1, "data.valid": 0.25}
+    tuning = common | {"model.pretrained": saved_model(chat_tokenizer()), "data.label_column": "chosen"}
+    aligning = common | {"model.pretrained": train(tuning, "instruct").folder}
+    tuned, aligned = (
+        {record.place for record in objective_of(*run).records.splits["valid"]["sums"]}
+        for run in (("instruct", tuning), (recipe, aligning))
+    )
+    assert aligned == tuned
+
+
+def test_a_prompt_of_the_test_file_is_not_trained_on_with_another_answer(base):
+    rows = [{"question": f"{number} and 1?", "answer": number + 1} for number in range(20)]
+    test = write_rows("test.jsonl", [{"question": "3 and 1?", "answer": "#### 4"}])
+    trained = objective_of("grpo", settings_for(base, rows, data__test=test)).records.train
+    assert [record.fields["answer"] for record in trained] == [each for each in range(1, 21) if each != 4]
 
 
 def test_rows_with_one_prompt_stay_in_one_split(base):

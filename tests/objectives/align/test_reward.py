@@ -12,26 +12,18 @@ import pytest
 import torch
 import transformers as hf
 import trl
-from safetensors.torch import load_file
+from post_training import BACKEND, TOOLS, chat_tokenizer, objective_of, our_gradients, their_gradients
 
 import etude
-from etude.assembly.open_run import RunRequest
-from etude.config.recipes import read_recipe
-from etude.data.chat.messages import Conversation
-from etude.hf.peft.export_adapter import write_lora
-from etude.model.lazy_weights import materialize
-from etude.tasks.reward import check_reward_model, score_conversations
+from etude.tasks.reward import check_reward_model
 from etude.utils.rng import Stream
 
 import support
 import task_rows
-from chat_models import published, saved_model, sentencepiece_tokenizer, tokenizer_for
+from chat_models import saved_model, sentencepiece_tokenizer
 from support import Messages, worst_relative_error, write_rows
 
-END = "<|im_end|>"
 PLAIN = task_rows.preferences(6)
-TOOLS = [{"type": "function", "function": {"name": "tide", "description": "When the water is high."}}]
-BACKEND = {"model.family": "transformers"}
 
 
 def as_messages(row):
@@ -51,13 +43,6 @@ ROWS = {
 }
 
 
-def chat_tokenizer(template="qwen2_5", end=END):
-    """It pads with the token that ends a turn, as SmolLM2's does."""
-    tokenizer = tokenizer_for(published(template), eos=end)
-    tokenizer.pad_token = end
-    return tokenizer
-
-
 def foreign_model(tokenizer, pad="the tokenizer's", **settings):
     """A sequence classifier with one label, as TRL saves it."""
     language_model = saved_model(tokenizer, "language-model", num_hidden_layers=2, **settings)
@@ -73,11 +58,6 @@ def foreign_model(tokenizer, pad="the tokenizer's", **settings):
 def settings_for(model, rows):
     start = {"model.pretrained": model, "data.train": write_rows("pairs.jsonl", rows), "data.valid": 0}
     return start | {"train.steps": 2, "train.batch_size": 4, "train.device": "cpu", "train.precision": "fp32"}
-
-
-def objective_of(settings):
-    request = RunRequest(read_recipe("reward", settings), False)
-    return materialize(request.prepare().build_objective(0, starting=True))
 
 
 def whole_batch(objective):
@@ -153,28 +133,16 @@ def test_the_loss_and_its_gradients_are_trls(form, center_weight, lora, changes,
     )
     theirs = trainer.compute_loss(model, trainer.data_collator(list(trainer.train_dataset)))
     theirs.backward()
-    expected = {
-        re.sub(r"\.(modules_to_save\.)?default", "", name): parameter.grad
-        for name, parameter in model.named_parameters()
-        if parameter.requires_grad
-    }
 
-    objective = objective_of(settings_for(start, rows) | {"objective.center_weight": center_weight} | changes)
+    objective = objective_of(
+        "reward", settings_for(start, rows) | {"objective.center_weight": center_weight} | changes
+    )
     batch = whole_batch(objective.train())
     ours = objective(batch, {}).terms["loss"] / batch.counts["loss"]
     ours.backward()
     assert (len(batch.inputs.tokens) < batch.tokens) == (not changes), "the prompts are read once"
     assert ours.item() == pytest.approx(theirs.item(), abs=1e-5)
-    for parameter in objective.parameters():  # so that exporting gives the gradients their names
-        if parameter.requires_grad:
-            parameter.data = parameter.grad
-    if lora:
-        Path("gradients").mkdir()
-        write_lora(Path("gradients"), objective.model, objective.tokenizer)
-    actual = (
-        load_file("gradients/adapter_model.safetensors") if lora else support.as_exported(objective.model)
-    )
-    assert worst_relative_error(actual, expected) < 1e-5
+    assert worst_relative_error(our_gradients(objective), their_gradients(model)) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -260,10 +228,6 @@ def test_another_trainers_model_scores_as_in_transformers(pad, kind):
     stripped = [{name: text.strip() for name, text in row.items()} for row in PLAIN]
     assert scores_in(loaded(model).predict(stripped)) == expected
     assert scores_in(evaluated(model, PLAIN, chat=False)[1]) == their_scores(model, PLAIN, padded=False)
-    conversations = [
-        Conversation(row["prompt"] + row[name]) for row in CHATS for name in ("chosen", "rejected")
-    ]
-    assert score_conversations(loaded(model).network, loaded(model).tokenizer, conversations) == expected
     if pad:
         run = support.train(settings_for(model, CHATS) | {"optim.lr": 0}, "reward")
         assert scores_in(loaded(run).predict(CHATS)) == expected
@@ -290,7 +254,7 @@ def test_it_learns_and_is_shown_beside_the_longer_answer(tune):
 
 
 def test_a_tie_counts_half():
-    objective = objective_of(settings_for(saved_model(sentencepiece_tokenizer()), PLAIN))
+    objective = objective_of("reward", settings_for(saved_model(sentencepiece_tokenizer()), PLAIN))
     objective.model.output_layer.weight.data.zero_()
     output = objective(whole_batch(objective), {})
     assert objective.metrics({}, output.tallies)["accuracy"] == 0.5
@@ -299,7 +263,7 @@ def test_a_tie_counts_half():
 def test_pairs_that_do_not_fit_or_do_not_differ_are_left_out_and_counted():
     long, unknown = PLAIN[0] | {"rejected": "x" * 40}, {"prompt": "a:", "chosen": "é", "rejected": "ü"}
     settings = settings_for(saved_model(sentencepiece_tokenizer()), [*PLAIN, long, unknown])
-    objective = objective_of(settings | {"data.seq_len": 40})
+    objective = objective_of("reward", settings | {"data.seq_len": 40})
     with Messages() as messages:
         assert whole_batch(objective).counts == {"loss": len(PLAIN)}
     assert messages.warnings == [
@@ -351,8 +315,8 @@ def test_a_part_that_the_template_would_drop_is_refused():
 def test_a_margin_that_is_none_is_refused_unless_it_is_not_read(margin):
     settings = settings_for(saved_model(sentencepiece_tokenizer()), [*PLAIN, PLAIN[0] | {"margin": margin}])
     with pytest.raises(etude.DataError, match="line 7: 'margin' should be a number"):
-        objective_of(settings)
-    assert not whole_batch(objective_of(settings | {"objective.margin_column": []})).margins.any()
+        objective_of("reward", settings)
+    assert not whole_batch(objective_of("reward", settings | {"objective.margin_column": []})).margins.any()
 
 
 def test_any_other_model_is_refused(base, tune):
@@ -376,3 +340,9 @@ def test_a_quantized_base_trains_and_exports():
 def test_ranks_divide_the_pairs():
     model = foreign_model(chat_tokenizer())
     assert scores_in(evaluated(model, CHATS, processes=2)[1]) == their_scores(model, CHATS)
+
+
+def test_a_row_without_an_answer_gets_no_score():
+    rows = [{"prompt": "Where?", "answer": answer} for answer in ("Here.", None, " ")]
+    scores = [each["prediction"] for each in loaded(foreign_model(chat_tokenizer())).predict(rows)]
+    assert [score is None for score in scores] == [False, True, True]

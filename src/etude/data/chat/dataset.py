@@ -169,6 +169,11 @@ class ChatDatasetBuilder(ConversationBuilder[ChatRecord]):
         self._records = [each for each in usable if each]
         return usable, found
 
+    def _other_texts(self, record: ChatRecord) -> Sequence[str]:
+        """Return the prompt, so that post-training does not hold out one whose answer was learned here."""
+        prompt = record.conversation.until(record.conversation.answers[-1])
+        return [message["content"] for message in prompt.messages]
+
 
 def has_answer(conversation: Conversation) -> bool:
     """Return whether any answer has text, or a third field: a tool call, reasoning, or a template's own."""
@@ -309,6 +314,11 @@ def find_messages(value: Any) -> list[Any]:
 def _read_text(row: Row, column: str) -> str:
     value = row.value(column)
     return str(value) if isinstance(value, int | float) else row.text(column)
+
+
+def is_chat_column(name: str) -> bool:
+    """Return whether a column's name says that it holds whole conversations, with their answers."""
+    return normalize_name(name) in _MESSAGES
 
 
 def _holds_messages(row: Row, column: str) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from etude.config.rewards import list_reward_functions
 from etude.config.settings import Settings
 from etude.data.chat.dataset import (
     EXTRA_KEY,
@@ -11,27 +12,18 @@ from etude.data.chat.dataset import (
     ChatRecord,
     ConversationBuilder,
     find_messages,
+    is_chat_column,
     without_last_answer,
 )
 from etude.data.chat.messages import read_message
 from etude.data.chat.preferences import unpack_input
-from etude.data.chat.references import split_references
+from etude.data.chat.references import SOLUTIONS, split_references
 from etude.data.io.columns import ColumnChoice, find_columns, unclear_column_error
 from etude.data.io.rows import Row, format_names
 from etude.utils.logging import logger
 
 _OTHER_PROMPTS = ("problem", "text")
-_ANSWERS = (
-    "final_answer",
-    "answer",
-    "ground_truth",
-    "solution",
-    "target",
-    "completion",
-    "response",
-    "output",
-    "references",
-)
+_ANSWERS = ("answer", *SOLUTIONS, "target", "completion", "response", "output", "references")
 
 
 @dataclass(frozen=True)
@@ -64,14 +56,14 @@ class PromptDatasetBuilder(ConversationBuilder[PromptRecord]):
         }
 
     def _texts(self, record: PromptRecord) -> Sequence[str]:
-        """Return those that `instruct` knows the row by, so that what it trained on is not held out here."""
-        return [*record.texts, *record.right_answers[:1]]
+        return [*record.texts, *record.right_answers]
 
-    def _group(self, record: PromptRecord) -> str:
-        return "\0".join(text.strip() for text in record.texts)
+    def _identifying_texts(self, record: PromptRecord) -> Sequence[str]:
+        return record.texts
 
     def _warn_of_unread_texts(self, rows: Sequence[Row], settings: Settings) -> None:
-        """Say nothing, since a reward may read any column."""
+        if not list_reward_functions(self._options["reward"]):  # which may read any column
+            super()._warn_of_unread_texts(rows, settings)
 
 
 def _read_record(row: Row, columns: ChatColumns, answer_column: Sequence[str]) -> PromptRecord:
@@ -79,6 +71,8 @@ def _read_record(row: Row, columns: ChatColumns, answer_column: Sequence[str]) -
     prompt = without_last_answer(whole)
     if not any(message["content"].strip() for message in prompt.messages):
         raise row.error("the prompt is empty")
+    if prompt is not whole and not is_chat_column(columns.prompt[0]):
+        raise row.error("the prompt ends in an assistant's message, but the model writes whole answers")
     answers = [message["content"] for message in whole.messages[len(prompt.messages) :]]
     if answer_column and row.has(answer_column[0]):
         answers = _read_right_answers(row, answer_column[0])

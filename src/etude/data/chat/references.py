@@ -11,6 +11,7 @@ from etude.data.io.rows import Row, as_list, format_names, is_blank, match_name
 from etude.utils.logging import logger
 
 _REFERENCES = ("references",)
+SOLUTIONS = ("final_answer", "ground_truth", "solution")  # what data for GRPO calls its right answers
 
 
 class Question(NamedTuple):
@@ -36,7 +37,7 @@ class ReferenceColumns:
     def find(cls, rows: Sequence[Row], prompt: ColumnChoice, answers: ColumnChoice) -> "ReferenceColumns":
         """Find the columns as `instruct` does. The references are those chosen, or else any there are."""
         first, extras = answers._replace(columns=answers.names[:1]), ColumnChoice(None, EXTRA_KEY)
-        chat = ChatColumns.find(rows, prompt, first, extras, also=_REFERENCES)
+        chat = ChatColumns.find(rows, prompt, first, extras, also=(*_REFERENCES, *SOLUTIONS))
         further = find_columns(rows, answers, _REFERENCES, chat.prompt)
         names = list(dict.fromkeys(filter(None, [chat.completion, *further])))
         against = [*([] if chat.completion else ["the last answer"]), *map(repr, names)]

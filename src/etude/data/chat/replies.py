@@ -47,7 +47,7 @@ class ReplyDecoder:
 
     def decode(self, tokens: Sequence[int]) -> Reply:
         """Return the reply in the tokens that follow a prompt."""
-        return self.split(self._spell(tokens))
+        return self.split(self.spell(tokens))
 
     def split(self, text: str) -> Reply:
         """Return the reply in a text, whose reasoning may have been opened by the prompt."""
@@ -60,7 +60,8 @@ class ReplyDecoder:
         parts = text, reasoning.strip().removeprefix(_THINK)
         return Reply(*(self._special.sub("", part).strip() for part in parts))
 
-    def _spell(self, tokens: Sequence[int]) -> str:
+    def spell(self, tokens: Sequence[int]) -> str:
+        """Return the text of a turn with its template's markers, but without the token that ends it."""
         kept = [token for token in tokens if token not in self._stop_ids]
         return self._tokenizer.backend.decode(kept, skip_special_tokens=False)
 
@@ -86,7 +87,7 @@ class ReplyDecoder:
             (sequence,) = self._encoder.encode(answered, _PROBE_LIMIT).sequences
         except DataError:
             return ""
-        text = self._spell(sequence.ids[sequence.scored.index(True) :])
+        text = self.spell(sequence.ids[sequence.scored.index(True) :])
         return text if "ProbeAnswer" in text else ""
 
 

@@ -109,9 +109,9 @@ class RowDatasetBuilder(DatasetBuilder, Generic[Record]):
         """Return the texts by which rows count as duplicates, and so stay in one split."""
         return self._texts(record)
 
-    def _group(self, record: Record) -> str | None:
-        """Return what rows that differ may have in common, and then stay in one split for."""
-        return None
+    def _other_texts(self, record: Record) -> Sequence[str]:
+        """Return any other texts by which a later run, of another recipe, would know this row."""
+        return ()
 
     def _stratum(self, record: Record) -> Hashable:
         """Return the record's stratum. Each stratum is held out in proportion to its size."""
@@ -235,8 +235,8 @@ class RowDatasetBuilder(DatasetBuilder, Generic[Record]):
         """
         column, record = self._config.group_column, self._earlier_record()
         texts = self._text_keys([own for _, _, own in rows])
-        if column or self._group(rows[0][2]) is not None:
-            groups = [_read_group(row, column) if column else str(self._group(own)) for _, row, own in rows]
+        if column:
+            groups = [_group(row, column) for _, row, _ in rows]
             keys = _keys(f"{column}\0{group}" for group in groups)
             # A group that is not on record follows its rows: the earlier run may have had no such column.
             follows = (record.lookup(keys) == UNSEEN) & (record.lookup(texts) != UNSEEN)
@@ -261,6 +261,9 @@ class RowDatasetBuilder(DatasetBuilder, Generic[Record]):
         for split, fraction in self._fractions.items():
             if fraction != 0 and SPLITS.index(split) not in sides:
                 raise self._too_small_error(split, "few groups" if column else "few different rows")
+        others = [self._other_texts(own) for _, _, own in rows]
+        named = np.flatnonzero(~dropped & np.array(list(map(bool, others))))
+        record = record.with_entries(_keys(_join_stripped(others[at]) for at in named), sides[named])
         return sides, record.with_entries(kept_keys, np.tile(sides[~dropped], 2))
 
     def _text_keys(self, records: Sequence[Record]) -> Keys:
@@ -268,14 +271,18 @@ class RowDatasetBuilder(DatasetBuilder, Generic[Record]):
 
     def _stripped_text(self, record: Record) -> str:
         """Return the row's text in a form that ignores the spaces around it."""
-        return "\0".join(text.strip() for text in self._identifying_texts(record))
+        return _join_stripped(self._identifying_texts(record))
+
+
+def _join_stripped(texts: Iterable[str]) -> str:
+    return "\0".join(text.strip() for text in texts)
 
 
 def _keys(texts: Iterable[str]) -> Keys:
     return np.fromiter(map(hash_group, texts), np.uint64)
 
 
-def _read_group(row: Row, column: str) -> str:
+def _group(row: Row, column: str) -> str:
     value = row.value(column, "data.group_column")
     if is_blank(value):
         raise row.error(f"{column!r} is empty, so the row belongs to no group")

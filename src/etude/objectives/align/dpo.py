@@ -268,12 +268,14 @@ class Dpo(AlignObjective[PreferenceRecord, Pair, PairBatch]):
             return decoded(self.tokenizer, torch.from_numpy(ids))
 
         first = example.sides[0][0]
-        pieces = [Piece(text(first.ids[: first.scored.argmax()]))]
-        for side, name in zip(example.sides, ("chosen", "rejected"), strict=True):
-            pieces.append(Piece("".join(text(each.ids[each.scored]) for each in side), name))
-        return Illustration(
-            pieces, "Each answer follows the prompt, and the model learns to prefer the chosen."
-        )
+        chosen, rejected = ("".join(text(each.ids[each.scored]) for each in side) for side in example.sides)
+        pieces = [
+            Piece(text(first.ids[: first.scored.argmax()])),
+            Piece(chosen, chosen),
+            Piece(f"\n{rejected}"),
+        ]
+        caption = "The model learns to prefer the marked answer to the one after it, for the same prompt."
+        return Illustration(pieces, caption)
 
 
 def _describe(side: Sequence[Example]) -> list[tuple[bytes, bytes]]:

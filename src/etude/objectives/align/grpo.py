@@ -124,6 +124,7 @@ class Grpo(AlignObjective[PromptRecord, Any, GroupBatch]):
         higher = [Metric(name, "higher") for name in ("reward", *self._score_names)]
         self.declared_metrics = (*higher, *(Metric(name, "neither") for name in (*_MEANS[1:], "kl")))
         self._groups_without_signal = 0
+        logger.info(f"Rewarding answers by {self._describe_rewards()}")
 
     @classmethod
     def length_defaults(
@@ -322,12 +323,14 @@ class Grpo(AlignObjective[PromptRecord, Any, GroupBatch]):
     def illustrate(self, example: Prompt, stream: Stream) -> Illustration:
         prompt, options = Piece(decoded(self.tokenizer, torch.tensor(example.ids))), self.options
         answers = f"{options.group_size} answers of up to {example.room:,} tokens"
-        rewards = " and ".join(reward.name for reward in self._rewards)
         caption = (
-            f"The model samples its own answers, and learns from the reward `{rewards}`. "
+            f"The model samples its own answers, and is rewarded by {self._describe_rewards()}. "
             "This plan takes each for its longest, so most runs need far less time."
         )
         return Illustration([prompt, Piece("", answers)], caption)
+
+    def _describe_rewards(self) -> str:
+        return " and ".join(f"`{reward.name}`" for reward in self._rewards)
 
 
 def _check_config(setup: Setup) -> None:

@@ -5,8 +5,8 @@ import math
 import traceback
 from collections.abc import Callable, Sequence
 from copy import deepcopy
-from decimal import Decimal
 from fractions import Fraction
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -18,14 +18,18 @@ from etude.config.rewards import BUILT_IN_REWARDS, REWARD_KEY, RewardConfig
 from etude.data.chat.dataset import prompt_to_json
 from etude.data.chat.prompts import PromptRecord
 from etude.data.chat.replies import ReplyDecoder
+from etude.data.chat.whole import needs_template
+from etude.data.labelled.dataset import RowDataset
+from etude.data.text.encode import EncodedText
 from etude.errors import ConfigError, DataError, first_line, suggest
 from etude.inference.precision import autocast_passes
 from etude.objectives.align.groups import Answer
+from etude.objectives.finetune.chat import naming_row
 from etude.objectives.setup import Setup
 from etude.tasks.base import in_row_order
-from etude.tasks.numbers import final_number, states_number
+from etude.tasks.numbers import are_mostly_numbers, final_number, stated_number
 from etude.tasks.replicas import is_filler, map_batches
-from etude.tasks.reward import check_reward_model, score_conversations
+from etude.tasks.reward import Scorer, check_reward_model
 from etude.tasks.text_metrics import is_exact_match
 from etude.utils.logging import quote_data
 from etude.utils.rng import preserve_global_random
@@ -54,30 +58,37 @@ class _Checker(RewardFunction):
         self.name, self._decoder = name, decoder
 
     def check(self, record: PromptRecord) -> None:
+        remedy = f"or give {REWARD_KEY} a function or a reward model"
         if not record.right_answers:
             raise DataError(
-                f"the reward `{self.name}` needs a right answer, and the row has none. Name its column with "
-                f"data.label_column, or give {REWARD_KEY} a function or a reward model"
+                f"the reward `{self.name}` needs a right answer, and the row has none. Fill it in, name "
+                f"another column with data.label_column, {remedy}"
             )
-        if self.name == "number" and None in map(final_number, record.right_answers):
-            raise DataError("the reward `number` finds no number in the right answer")
+        if self.name == "number" and None in map(stated_number, self._right_answers(record)):
+            raise DataError(
+                f"the reward `number` needs a right answer that is a number. Mend the row, {remedy}"
+            )
+
+    def _right_answers(self, record: PromptRecord) -> list[str]:
+        return [self._decoder.split(text).answer for text in record.right_answers]
 
     def score(self, answers: Sequence[Answer], dtype: torch.dtype) -> list[float]:
         return [float(self._is_right(answer)) for answer in answers]
 
     def _is_right(self, answer: Answer) -> bool:
-        given = self._decoder.decode(answer.ids).answer
-        right = [self._decoder.split(text).answer for text in answer.prompt.record.right_answers]
+        given, right = self._decoder.decode(answer.ids).answer, self._right_answers(answer.prompt.record)
         if self.name == "exact":
             return any(is_exact_match(given, text) for text in right)
-        return final_number(given) in set(map(final_number, right)) - {None}
+        return final_number(given) in map(stated_number, right)
 
 
 class _UserFunction(RewardFunction):
     """A user's `f(prompt, answer, row)`. The ranks divide its calls."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, decoder: ReplyDecoder | None) -> None:
+        """With the `decoder` of a chat, the function sees the markers of reasoning and of tool calls."""
         super().__init__()
+        self._decoder = decoder
         self._shown, self.name = user_code.portable_name(name), name.rpartition(":")[2]
         self._function: Callable[..., object] = user_code.find_function(REWARD_KEY, name)
         try:
@@ -102,7 +113,7 @@ class _UserFunction(RewardFunction):
         return in_row_order(scores)
 
     def _call(self, answer: Answer) -> float:
-        record, text = answer.prompt.record, answer.text
+        record, text = answer.prompt.record, self._decoder.spell(answer.ids) if self._decoder else answer.text
         # Copies, so that a function that changes its arguments cannot change a later step.
         prompt, row = deepcopy((prompt_to_json(record.conversation), dict(record.fields)))
         try:
@@ -112,10 +123,11 @@ class _UserFunction(RewardFunction):
             place = f"{Path(frame.filename).name}, line {frame.lineno}"
             problem = f"raised {type(error).__name__} at {place}: {quote_data(first_line(error))}"
         else:
-            value = value.item() if isinstance(value, Tensor | np.generic) and not value.ndim else value
-            if isinstance(value, int | float | Fraction | Decimal) and abs(float(value)) < _LARGEST:
+            if isinstance(value, Tensor | np.ndarray | np.generic) and math.prod(value.shape) == 1:
+                value = value.item()
+            if isinstance(value, int | float | Fraction) and -_LARGEST < value < _LARGEST:
                 return float(value)
-            problem = f"returned {quote_data(repr(value)[:40])}, which is no finite number"
+            problem = f"returned {quote_data(repr(value)[:40])}, and not a number between -1e30 and 1e30"
         raise DataError(
             f"{record.place}: the reward {self._shown} {problem.rstrip('.')}. The answer was "
             f"{quote_data(repr(text[:80]))}. Once it is mended, the same command resumes."
@@ -125,18 +137,32 @@ class _UserFunction(RewardFunction):
 class _RewardModel(RewardFunction):
     """A reward model, which reads the conversation with its own tokenizer and template."""
 
-    def __init__(self, name: str, number: int, setup: Setup) -> None:
+    def __init__(self, name: str, number: int, setup: Setup, decoder: ReplyDecoder | None) -> None:
+        """With the `decoder` of a chat, the model judges an answer without its reasoning."""
         super().__init__()
         opened = setup.open_frozen(f"{REWARD_KEY} {number}", False, name)
         check_reward_model(opened.network, name)
-        self.name, self.network, self._tokenizer = "model", opened.network, opened.tokenizer
+        self.name, self.network, self._decoder = "model", opened.network, decoder
+        assert isinstance(setup.corpus, RowDataset)
+        prompts = [
+            each.conversation for split in setup.corpus.splits.values() for each in chain(*split.values())
+        ]
+        self._scorer = Scorer(self.network, opened.tokenizer, needs_template(opened.tokenizer, prompts))
+
+    def check(self, record: PromptRecord) -> None:
+        self._encode(record, "An answer.")
+
+    def _encode(self, record: PromptRecord, text: str) -> EncodedText:
+        return self._scorer.encode(record.conversation.then({"role": "assistant", "content": text}))
 
     def score(self, answers: Sequence[Answer], dtype: torch.dtype) -> list[float]:
-        records = [answer.prompt.record for answer in answers]
-        replies = ({"role": "assistant", "content": answer.text} for answer in answers)
-        chats = [record.conversation.then(reply) for record, reply in zip(records, replies, strict=True)]
+        records, encoded = [answer.prompt.record for answer in answers], []
+        for record, answer in zip(records, answers, strict=True):
+            text = self._decoder.decode(answer.ids).answer if self._decoder else answer.text
+            with naming_row(record):
+                encoded.append(self._encode(record, text))
         with autocast_passes(self.network, dtype):
-            scores = score_conversations(self.network, self._tokenizer, chats)
+            scores = self._scorer.score(encoded)
         for record, score in zip(records, scores, strict=True):
             if not math.isfinite(score):
                 raise DataError(f"{record.place}: the reward model gave an answer the score {score}.")
@@ -145,11 +171,11 @@ class _RewardModel(RewardFunction):
 
 def build_reward(entry: RewardConfig, number: int, setup: Setup, decoder: ReplyDecoder) -> RewardFunction:
     """Return the reward that an entry of `objective.reward` names. `number` counts the entries from 1."""
-    name = entry.name
+    name, of_chats = entry.name, decoder if setup.options.chat else None
     if name in BUILT_IN_REWARDS:
         return _Checker(name, decoder)
     if user_code.is_code(name):
-        return _UserFunction(name)
+        return _UserFunction(name, of_chats)
     if name.endswith(".py"):
         raise ConfigError(f"{REWARD_KEY}={name} names no function. Write it as {Path(name).name}:FUNCTION.")
     if "/" not in Path(name).as_posix():
@@ -157,10 +183,9 @@ def build_reward(entry: RewardConfig, number: int, setup: Setup, decoder: ReplyD
             f"{REWARD_KEY}={name} is no built-in reward, file.py:function or reward model. "
             f"{suggest(name, BUILT_IN_REWARDS)}"
         )
-    return _RewardModel(name, number, setup)
+    return _RewardModel(name, number, setup, of_chats)
 
 
 def choose_reward(records: Sequence[PromptRecord]) -> str:
-    """Return the default reward: `number` if every right answer is one, and else `exact`."""
-    answers = [answer for record in records for answer in record.right_answers]
-    return "number" if answers and all(map(states_number, answers)) else "exact"
+    """Return the default reward: `number` if most right answers are numbers, and else `exact`."""
+    return "number" if are_mostly_numbers([*chain(*(each.right_answers for each in records))]) else "exact"
