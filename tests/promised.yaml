@@ -46,7 +46,7 @@ etude.extend.Network.outputs(): 0:inputs !inputs 1:trace
 etude.extend.Network.traced(): 0:inputs !inputs 1:trace !trace
 etude.extend.Objective: Options options tokenizer defaults recipe_defaults fitted other_files splits collate forward
   term_weights metrics details examine draws predicts independent_rows best_by declared_metrics networks frozen
-  initial_carry passes illustrate before_phase before_epoch setup
+  initial_carry passes illustrate before_phase before_epoch setup before_run fixed_data roll_out progress_metrics
 etude.extend.Objective.splits(): ''
 etude.extend.Objective.collate(): 0:examples !examples 1:streams !streams
 etude.extend.Objective.forward(): 0:batch !batch 1:carried !carried
@@ -103,7 +103,7 @@ etude search: --speedup --milliseconds --method --task --candidates --generation
 etude report: --output
 etude recipes: --schema
 recipes: bert choice classify cloze debias distill electra finetune glm gpt gpt2 instruct mockingjay supernet tag
-  tera xl reward
+  tera xl reward dpo grpo
 tasks: perplexity masked lambada choice classify tag seat crows probe answers preference
 keys: out seed phases callbacks data.train data.valid data.test data.seq_len data.text_column data.audio_column
   data.label_column data.group_column data.documents data.packing data.isolate_documents data.long_recordings data.cache_features
@@ -149,6 +149,10 @@ objective cloze: objective.preset objective.pattern objective.label_words object
   objective.answers_from
 objective instruct: objective.chat objective.extra_column
 objective reward: objective.chat objective.extra_column objective.center_weight objective.margin_column
+objective dpo: objective.chat objective.extra_column objective.loss objective.beta objective.gamma objective.label_smoothing
+  objective.sft_weight
+objective grpo: objective.chat objective.extra_column objective.reward objective.group_size objective.max_new_tokens
+  objective.temperature objective.beta objective.scale_rewards objective.reward_cut_answers
 objective distill: objective.teacher objective.student objective.task_weight objective.kl_weight objective.temperature
   objective.hidden_weight objective.attention_weight objective.matched objective.stored_logits objective.mask_probability
   objective.mask_unit objective.pairs objective.problem objective.labels objective.loss objective.gamma objective.class_weights

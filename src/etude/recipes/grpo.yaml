@@ -4,6 +4,7 @@ objective:
 optim:
   name: adamw
   warmup: 0.05
-  schedule: linear
+  schedule: wsd
+  decay: 0.3
   betas: [0.9, 0.999]
   weight_decay: 0
