@@ -46,7 +46,7 @@ etude.extend.Network.outputs(): 0:inputs !inputs 1:trace
 etude.extend.Network.traced(): 0:inputs !inputs 1:trace !trace
 etude.extend.Objective: Options options tokenizer defaults recipe_defaults fitted other_files splits collate forward
   term_weights metrics details examine draws predicts independent_rows best_by declared_metrics networks frozen
-  initial_carry passes illustrate before_phase before_epoch setup before_run fixed_data roll_out progress_metrics
+  initial_carry passes illustrate before_phase before_epoch setup before_run fixed_data progress_metrics
 etude.extend.Objective.splits(): ''
 etude.extend.Objective.collate(): 0:examples !examples 1:streams !streams
 etude.extend.Objective.forward(): 0:batch !batch 1:carried !carried
@@ -59,6 +59,7 @@ etude.extend.Objective.passes(): 0:batch !batch 1:stream !stream
 etude.extend.Objective.illustrate(): 0:example !example 1:stream !stream
 etude.extend.Objective.before_phase(): ''
 etude.extend.Objective.before_epoch(): 0:epoch !epoch
+etude.extend.Objective.before_run(): 0:precision !precision
 etude.extend.Output(): 0:terms !terms 1:tallies 2:carried 3:answers
 etude.extend.Output: terms tallies carried answers
 etude.extend.Passage: window length
