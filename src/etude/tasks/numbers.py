@@ -36,6 +36,11 @@ def stated_number(text: str) -> Fraction | None:
     return _parse(_ALONE.fullmatch(_CONCLUSION.split(text)[-1] if stated is None else stated))
 
 
+def is_bare_number(text: str) -> bool:
+    """Return whether a text is a number and nothing else."""
+    return bool(_NUMBER.fullmatch(text.strip()))
+
+
 def are_mostly_numbers(texts: Sequence[str]) -> bool:
     """Return whether more than half of these right answers state a number."""
     return sum(stated_number(text) is not None for text in texts) > len(texts) / 2

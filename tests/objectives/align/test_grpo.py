@@ -320,6 +320,16 @@ def test_the_number_that_a_text_arrives_at(text, number, is_stated):
     assert (final_number(text), stated_number(text)) == (number, number if is_stated else None)
 
 
+@pytest.mark.parametrize(
+    ("answer", "weights"),
+    [("-1,250", {"number": 0.8, "exact": 0.2}), ("So:\n#### 7", {"number": 1}), ("Oban", {"exact": 1})],
+)
+def test_the_default_reward_suits_the_right_answers(answer, weights):
+    rows = [{"prompt": f"cat {number}:", "answer": answer} for number in range(9)]
+    objective = objective_of("grpo", settings_for(saved_model(chat_tokenizer()), rows, None))
+    assert {entry.name: entry.weight for entry in objective.options.reward} == weights
+
+
 def test_a_function_gets_the_prompt_the_answer_and_the_whole_row():
     question = {"role": "user", "content": "High water?"}
     rows = [{"prompt": [question], "tools": TOOLS, "port": {"name": "Oban"}}]

@@ -49,7 +49,7 @@ from etude.objectives.align.groups import (
     per_token,
     set_advantages,
 )
-from etude.objectives.align.reward_functions import RewardFunction, build_reward, choose_reward
+from etude.objectives.align.reward_functions import RewardFunction, build_reward, choose_rewards
 from etude.objectives.base import Batch, Output, Rollout, Tensors
 from etude.objectives.finetune.chat import ChatOptions, naming_row, with_progress
 from etude.objectives.illustration import Illustration, Piece, decoded
@@ -83,8 +83,8 @@ class Grpo(AlignObjective[PromptRecord, Any, GroupBatch]):
 
     Files = PromptDatasetBuilder
     fixed_options = ("group_size",)
-    lr_factors = 0.3, 3.0
-    default_steps = 200
+    lr_factors = 0.4, 4.0
+    default_steps = 600  # in most groups all answers get the same reward, so a step teaches little
     min_epochs = 1
     best_by = "reward"
     predicts = True
@@ -93,8 +93,8 @@ class Grpo(AlignObjective[PromptRecord, Any, GroupBatch]):
     class Options(ChatOptions):
         reward: Rewards | None = None
         """What scores an answer: `exact`, `number`, `file.py:function` or a reward MODEL; or a list of them,
-        each alone or as `{name: ..., weight: ...}`. Default: `number` if the right answers are numbers, and
-        else `exact`."""
+        each alone or as `{name: ..., weight: ...}`. Default: `number` if the right answers are numbers, with
+        a fifth for `exact` if they are nothing more; and else `exact`."""
         group_size: Count = Field(8, ge=2)
         """The answers that are sampled for each prompt. train.batch_size counts answers, in whole groups."""
         max_new_tokens: Count = 512
@@ -137,7 +137,7 @@ class Grpo(AlignObjective[PromptRecord, Any, GroupBatch]):
         settings, epochs = super().length_defaults(
             config.model_copy(update={"train": prompts}), architecture, data
         )
-        reward = [{"name": choose_reward(data.train), "weight": 1.0}]
+        reward = [{"name": name, "weight": weight} for name, weight in choose_rewards(data.train).items()]
         return settings | {"train.batch_size": batch_size, REWARD_KEY: reward}, epochs
 
     @classmethod

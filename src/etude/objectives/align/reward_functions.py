@@ -27,7 +27,7 @@ from etude.objectives.align.groups import Answer
 from etude.objectives.finetune.chat import naming_row
 from etude.objectives.setup import Setup
 from etude.tasks.base import in_row_order
-from etude.tasks.numbers import are_mostly_numbers, final_number, stated_number
+from etude.tasks.numbers import are_mostly_numbers, final_number, is_bare_number, stated_number
 from etude.tasks.replicas import is_filler, map_batches
 from etude.tasks.reward import Scorer, check_reward_model
 from etude.tasks.text_metrics import is_exact_match
@@ -186,6 +186,13 @@ def build_reward(entry: RewardConfig, number: int, setup: Setup, decoder: ReplyD
     return _RewardModel(name, number, setup, of_chats)
 
 
-def choose_reward(records: Sequence[PromptRecord]) -> str:
-    """Return the default reward: `number` if most right answers are numbers, and else `exact`."""
-    return "number" if are_mostly_numbers([*chain(*(each.right_answers for each in records))]) else "exact"
+def choose_rewards(records: Sequence[PromptRecord]) -> dict[str, float]:
+    """Return the default rewards with their weights: `number` if most right answers state one, else `exact`.
+
+    Where they are bare numbers, writing just that earns a little more. With `number` alone, nothing keeps a
+    model from rambling after its number, or from guessing several.
+    """
+    answers = [*chain(*(each.right_answers for each in records))]
+    if not are_mostly_numbers(answers):
+        return {"exact": 1.0}
+    return {"number": 0.8, "exact": 0.2} if all(map(is_bare_number, answers)) else {"number": 1.0}
