@@ -28,9 +28,10 @@ CASES["reward"] = (
     {"objective.name": "reward", "objective.center_weight": 0.01, "table": "preferences"},
 )
 CASES["dpo"] = ("gpt", {"objective.name": "dpo", "table": "preferences", "objective.sft_weight": 0.1})
+IPO = {"objective.loss": "ipo", "objective.beta": 0.5}  # whose loss then starts at 1, and not at 25
 CASES["dpo-lora"] = (
     "dpo",
-    {"table": "preferences", "base": "gpt2", "model.lora.rank": 4, "optim.lr": 0.02, "objective.loss": "ipo"},
+    {"table": "preferences", "base": "gpt2", "model.lora.rank": 4, "optim.lr": 0.02} | IPO,
 )
 # A batch is three groups, which two ranks cannot divide evenly.
 GRPO = {"table": "instruct", "objective.group_size": 4, "train.batch_size": 12, "objective.max_new_tokens": 3}
