@@ -36,7 +36,7 @@ def offered(command):
         ("pre", "prepare predict"),
         ("--", "--version --completion --help"),
         ("--completion ", "bash zsh fish"),
-        ("train g", "glm gpt gpt2"),
+        ("train g", "glm gpt gpt2 grpo"),
         ("train m", "mockingjay mine.yaml"),
         ("train recipes/", ":paths"),
         ("recipes el", "electra"),

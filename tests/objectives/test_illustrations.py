@@ -223,6 +223,8 @@ def marks_counted(name, batch):
     counts = batch.counts
     if name == "supernet-taught" or (name == "debias" and counts["attribute_loss"]):
         return 1
+    if name.startswith(("dpo", "grpo")):  # one mark stands for a pair's chosen answer, or for a group
+        return 1
     if name == "debias":
         return int(batch.pooling.count_nonzero())
     if "cloze_loss" in counts:

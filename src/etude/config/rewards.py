@@ -18,7 +18,7 @@ def _absolute(name: Any) -> Any:
 class RewardConfig(Section):
     """One entry of `objective.reward`."""
 
-    name: Annotated[str, BeforeValidator(_absolute), Field(min_length=1)]
+    name: Annotated[str, Field(min_length=1, strict=True), BeforeValidator(_absolute)]
     weight: float = 1.0
 
 

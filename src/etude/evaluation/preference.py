@@ -18,9 +18,7 @@ def evaluate_preference(model: Model, data: str, options: EvalOptions) -> EvalRe
     except ModelError as error:
         if model.network.kind != "causal":
             raise
-        raise ModelError(
-            f"{error} A dpo run scores its own model, on the pairs of its data.test."
-        ) from None
+        raise ModelError(f"{error} A dpo run scores its own model, on the pairs of its data.test.") from None
     table = EvalRows.read(data, options)
     scorer = PairScorer(model.network, model.tokenizer, table.rows, options.text, options.label, options.chat)
     records = {index: record for index in table.scored if (record := scorer.read(table.rows[index]))}

@@ -157,7 +157,8 @@ def test_a_cell_without_a_value_is_a_fault_only_where_it_is_read(cell, problem):
 
 
 def test_a_formula_gives_its_stored_value():
-    content = with_xml(as_workbook(Rows=[["text", "label"], ["a", "=1+1"]]), b"<v />", b"<v>2</v>")
+    empty = b"<v></v>" if openpyxl.LXML else b"<v />"  # by which library writes the XML
+    content = with_xml(as_workbook(Rows=[["text", "label"], ["a", "=1+1"]]), empty, b"<v>2</v>")
     assert read("a.xlsx", content)[0] == [{"text": "a", "label": "2"}]
 
 

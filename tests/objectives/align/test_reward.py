@@ -320,7 +320,7 @@ def test_a_margin_that_is_none_is_refused_unless_it_is_not_read(margin):
 
 
 def test_any_other_model_is_refused(base, tune):
-    with pytest.raises(etude.ModelError, match=r"is a causal model, but a reward model .* The dpo recipe"):
+    with pytest.raises(etude.ModelError, match=r"is a causal model, but a reward model .* A dpo run"):
         evaluated(base("gpt"), PLAIN)
     with pytest.raises(etude.ModelError, match="mine is a classification model with 3 outputs"):
         check_reward_model(loaded(tune("classify", train__steps=1)).network, "mine")
