@@ -43,7 +43,8 @@ def test_the_keys_in_the_migration_tables_exist_and_take_those_values():
         owners = [name for name, keys in OPTIONS.items() if key in FIELDS or key in keys]
         assert owners, key
         if equals:
-            build_options(find_objective(owners[0]).Options, build_config(parse_overrides([word])))
+            owner = "dpo" if key == "objective.loss" else owners[0]  # several have a key of that name
+            build_options(find_objective(owner).Options, build_config(parse_overrides([word])))
 
 
 def test_the_trainer_flags_are_real():
