@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import stock_models
+
 from etude.objectives.registry import BUILT_IN
 from etude.testing.comparing import assert_same_metrics, gradients  # noqa: F401
 from etude.testing.tiny import COMMON, DROPOUT, ONE_GRADIENT, Case  # noqa: F401
@@ -22,6 +24,9 @@ CASES["classify"] = ("gpt", {"objective.name": "classify", "objective.loss": "fo
 CASES["multi-label"] = ("gpt", {"objective.name": "classify", "table": "several_labels"})
 CASES["choice"] = ("gpt", {"objective.name": "choice", "table": "choice"})
 CASES["tag"] = ("bert", {"objective.name": "tag", "table": "tag"})
+CASES["qa"] = ("bert", {"objective.name": "qa", "table": "questions"})
+CASES["embedder"] = ("bert", {"objective.name": "embedder", "table": "triplets", "objective.matryoshka": [8]})
+CASES["embedder-scored"] = ("embedder", {"table": "scored_pairs", "optim.lr": 0.003, "objective.loss": "mse"})
 CASES["instruct"] = ("gpt", {"objective.name": "instruct", "table": "instruct"})
 CASES["reward"] = (
     "gpt",
@@ -90,13 +95,27 @@ CASES["mockingjay"] = (
     AUDIO | {"model.audio.stack": 2, "objective.span_width": [1, 3], "objective.loss": "mse"},
 )
 CASES["classify_audio"] = ("classify", AUDIO | {"objective.layer": "mix", "optim.lr": 0.01})
+# With `stock`, the case starts from that model of `stock_models`.
+CASES["seq2seq"] = (
+    "seq2seq",
+    {"table": "translations", "stock": "bart", "optim.lr": 0.01, "objective.beams": 2},
+)
+CASES["seq2seq-lora"] = (
+    "seq2seq",
+    {"table": "translations", "stock": "flan", "model.lora.rank": 8, "optim.lr": 0.005, "objective.beams": 1},
+)
+SPOKEN = {"hums": True, "data.label_column": "label", "data.seq_len": 48, "optim.lr": 0.01}
+CASES["transcribe"] = ("transcribe", AUDIO | SPOKEN)
+CASES["transcribe-wav2vec2"] = ("transcribe", SPOKEN | {"stock": "wav2vec2", "model.lora.rank": 4})
+CASES["transcribe_whisper"] = ("transcribe", SPOKEN | {"stock": "whisper", "data.seq_len": 25})
 EXAMPLES = Path(__file__).parents[1] / "examples"
 LOOK_AHEAD, GOOD_ENOUGH = f"{EXAMPLES}/look_ahead.py:LookAhead", f"{EXAMPLES}/good_enough.py:GoodEnough"
 CASES["examples"] = ("gpt", {"objective.name": LOOK_AHEAD, "callbacks": GOOD_ENOUGH})
 # Variants that only `make test-full` runs.
 SLOW = ("causal-gpt2", "glm-xl", "cloze-causal", "cloze-glm", "mockingjay")
 SLOW += ("distill_masked", "distill_classify", "supernet-taught", "multi-label")
-SLOW += ("dpo-lora", "grpo-lora", "grpo-reference")
+SLOW += ("dpo-lora", "grpo-lora", "grpo-reference", "embedder-scored")
+SLOW += ("seq2seq-lora", "transcribe-wav2vec2", "transcribe_whisper")
 # Those that ask the most of the trainer.
 AWKWARD_CASES = ("SeveralPasses", "electra", "xl", "experts")
 
@@ -125,6 +144,12 @@ def runnable(settings):
             start |= {"objective.name": "classify", "train.steps": 20, "optim.lr": None}
         settings["objective.teacher"] = train(start, teacher).folder
         del settings["tokenizer.vocab_size"]
+    if stock := settings.pop("stock", None):
+        kept = ("model.lora.rank", "model.dropout", "model.attention_dropout")
+        settings = {
+            k: v for k, v in settings.items() if k in kept or not k.startswith(("model.", "tokenizer."))
+        }
+        settings["model.pretrained"] = stock_models.folder_of(stock)
     if base := settings.pop("base", None):
         own = (
             "model.family",
@@ -147,9 +172,11 @@ def refuses(case, settings):
     """Return whether Etude refuses to train the case with these keys."""
     keys = {
         "supernet": ("parallel.tensor", "model.experts", "train.compile"),  # its shape changes at every step
-        "transformers": ("parallel.tensor", "parallel.context", "model.experts"),  # its layers are not ours
-    }
-    return any(key in settings for key in keys.get(case.partition("-")[0], ()))
+        "embedder": ("train.compile",),  # whose dropout would differ between its two passes
+    }.get(case.partition("-")[0], ())
+    if case == "transformers" or "stock" in CASES[case][1]:  # its layers are not ours
+        keys = "parallel.tensor", "parallel.context", "model.experts"
+    return any(key in settings for key in keys)
 
 
 def on_cuda(precision):

@@ -82,5 +82,39 @@ def word_lists():
     return {"objective.attributes": attributes, "objective.stereotypes": stereotypes, "data.valid": 0.2}
 
 
+def questions(count=300, seed=0):
+    """One in five has no answer, since it asks for an animal that its context lacks."""
+    rows = []
+    for index, (_, animal, place, text) in enumerate(scenes(count, seed)):
+        answers = {"text": [place], "answer_start": [text.index(place)]}
+        if index % 5 == 4:
+            animal, answers = "Who", {"text": [], "answer_start": []}
+        rows.append({"question": f"{animal}?", "context": text, "answers": answers})
+    return rows
+
+
+def triplets(count=300, seed=0):
+    rows = []
+    for draw, animal, place, text in scenes(count, seed):
+        others = draw.sample([each for each in ANIMALS if each != animal], draw.randint(0, 2))
+        negatives = [f"The {other} near the {place}." for other in others]
+        rows.append({"anchor": text, "positive": f"The {animal} near the {place}.", "negatives": negatives})
+    return rows
+
+
+def scored_pairs(count=300, seed=0):
+    rows = []
+    for draw, animal, place, text in scenes(count, seed):
+        other, there = draw.choice([animal, draw.choice(ANIMALS)]), draw.choice([place, draw.choice(PLACES)])
+        score = 3 * (other == animal) + 2 * (there == place)
+        rows.append({"sentence1": text, "sentence2": f"The {other} near the {there}.", "score": score})
+    return rows
+
+
+def translations(count=300, seed=0):
+    rows = scenes(count, seed)
+    return [{"source": text, "target": f"The {place} near the {animal}."} for _, animal, place, text in rows]
+
+
 def file_of(table, count=300, seed=0):
     return write_rows(f"{table}-{count}-{seed}.jsonl", globals()[table](count, seed))

@@ -191,6 +191,7 @@ def predict(
     text_column: Columns = None,
     choice_column: Columns = None,
     audio_column: str | None = None,
+    language: str | None = None,
     encoding: str | None = None,
     processes: int | None = None,
     tensor: int = 1,
@@ -206,7 +207,8 @@ def predict(
     results: list[dict[str, Any]] = []
     with open_display(quiet):
         name, path = os.fspath(model), to_output_path(output)
-        predict(name, file, path, text_column, choice_column, audio_column, encoding, running, results.append)
+        columns = text_column, choice_column, audio_column
+        predict(name, file, path, *columns, language, encoding, running, results.append)
     return results
 
 
@@ -230,7 +232,7 @@ def embed(
     """Return an array with a vector for each row of `file`, or with `pooling="none"` an array for each row.
 
     A sentence-transformers model gives its own vector, unless `pooling` or `layer` asks for another. The
-    options are `layer`, `normalize` and `context`, as for `etude embed`.
+    options are `layer`, `normalize`, `context`, `prompt` and `dimensions`, as for `etude embed`.
     """
     from etude.inference.embed import EmbedOptions
     from etude.workflows.embed import embed_file

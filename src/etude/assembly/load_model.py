@@ -25,7 +25,7 @@ from etude.hf.backend.widened_weights import widen_in_passes
 from etude.hf.convert import export_config, network_from_config
 from etude.hf.download import GENERATION_FILE, is_adapter
 from etude.hf.export_model import ConvertedModel, write_inherited_files
-from etude.hf.families.registry import is_headless, read_kind, reads_audio, why_not_native
+from etude.hf.families.registry import has_no_tokenizer, is_headless, read_kind, why_not_native
 from etude.hf.import_model import HubFormatModel, SavedModel, check_config
 from etude.hf.inheritance import read_inherited, with_inherited
 from etude.hf.limits import DIMENSION, FRACTION
@@ -45,6 +45,7 @@ from etude.inference.model import Model
 from etude.inference.precision import autocast_passes
 from etude.model import frozen
 from etude.model.config import LoRA, TransformerConfig
+from etude.model.encoder_decoder import EncoderDecoder
 from etude.model.lazy_weights import build_on_meta, materialize, set_values, store_as
 from etude.model.networks import Companion, Inheritance, Inherited, MaskedLM, NativeNetwork, Network
 from etude.objectives.base import MODEL_FILE
@@ -125,6 +126,8 @@ def with_tokenizer(saved: SavedModel, network: Network) -> Model:
         sizes = f"{tokenizer.vocab_size:,} tokens, but the model has {network.architecture.vocab_size:,}"
         raise ModelError(f"The tokenizer of {saved.name} has {sizes}.")
     logger.info(f"Using {saved.name}")
+    if isinstance(network, EncoderDecoder):
+        network.generation = saved.generation()
     unused = [name for name in network.unused_tensors if not is_mtp_tensor(name, saved.config())]
     if strays := [name for name in unused if is_in_a_block(name)]:
         logger.warning(unused_tensors_warning(saved.name, strays))
@@ -168,7 +171,7 @@ class _CheckpointModel(ConvertedModel):
         return self._description.config
 
     def tokenizer(self) -> Tokenizer:
-        return NoTokenizer() if reads_audio(self.config()) else read_tokenizer(Path(self.name))
+        return NoTokenizer() if has_no_tokenizer(self.config()) else read_tokenizer(Path(self.name))
 
     def network(self, headless: bool = False) -> Network:
         description, saved = self._description, self._open_weights()

@@ -64,6 +64,7 @@ from etude.hf.import_model import SavedModel
 from etude.hf.pretrained import Pretrained
 from etude.hf.tokenizer import load_tokenizer
 from etude.model.config import TransformerConfig
+from etude.model.networks import NativeNetwork
 from etude.objectives.finetune.base import TaskObjective, reads_audio
 from etude.objectives.finetune.instruct import train_tokens_defaults
 from etude.objectives.registry import PRETRAINING_OBJECTIVES, find_objective
@@ -192,7 +193,7 @@ def _resolve_tokenizer(
 ) -> tuple[Config, Tokenizer]:
     """Load or train the run's tokenizer, and fill in the keys that follow from it (step 7)."""
     if builder.is_audio:
-        return config, NoTokenizer()
+        return config, saved.tokenizer() if saved else NoTokenizer()
     named = config.tokenizer.pretrained or (None if saved else builder.bundled_tokenizer())
     if named:
         run = RunFolder(Path(named))
@@ -282,6 +283,7 @@ def _with_own_objective(config: Config, pretrained: Pretrained) -> Config:
         return config
     kind = pretrained.saved_kind
     if kind not in PRETRAINING_OBJECTIVES:
+        pretrained.check_kind(NativeNetwork.kind)  # some architectures take no other head
         saved = pretrained.saved_architecture
         other = "glm" if saved.span_positions else "causal" if saved.causal else "masked"
         raise ConfigError(

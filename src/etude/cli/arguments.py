@@ -31,6 +31,13 @@ ChoiceColumn = Annotated[
         metavar="COLUMN", help="The column with a row's list of choices; or repeat it, for a column each."
     ),
 ]
+Beams = Annotated[
+    int | None, Option(help="For an encoder-decoder: the width of its beam search. Default: the model's.")
+]
+Language = Annotated[
+    str | None,
+    Option(metavar="CODE", help="For Whisper: the recordings' language. Default: its own, or what it hears."),
+]
 Encoding = Annotated[
     str | None,
     Option(metavar="NAME", help="Of text files that are not UTF-8, such as cp1252 for a CSV from Excel."),

@@ -22,7 +22,7 @@ from etude.utils.formatting import escape_controls, to_one_line
 if TYPE_CHECKING:
     from etude.data.chat.dataset import Prompt
     from etude.inference.generate import Sampling
-    from etude.workflows.generate import TextGenerator
+    from etude.workflows.generate import Generator
 
 
 def generate_command(
@@ -41,7 +41,11 @@ def generate_command(
             help="A prompt is a user's message, for the chat template. Default: on for a chat model.",
         ),
     ] = None,
-    max_new_tokens: Annotated[int, Option(help="The longest continuation, or fill.")] = 100,
+    max_new_tokens: Annotated[
+        int | None,
+        Option(help="The longest continuation, or fill. Default: 100, or an encoder-decoder's own."),
+    ] = None,
+    beams: arguments.Beams = None,
     temperature: Annotated[
         float | None, Option(help="Higher is more varied, and 0 is greedy. Default: the model's, or 0.8.")
     ] = None,
@@ -70,7 +74,7 @@ def generate_command(
     precision: arguments.Precision = "auto",
     as_json: arguments.Json = False,
 ) -> None:
-    """Continue prompts with a language model, or fill their blanks with a GLM."""
+    """Continue prompts, answer them with an encoder-decoder, or fill their blanks with a GLM."""
     if [prompt is not None, file is not None, interactive].count(True) > 1:
         raise ConfigError("Give only one of --prompt, --input and --interactive.")
     if interactive and under_torchrun():
@@ -83,7 +87,7 @@ def generate_command(
     from etude.workflows.generate import open_generator
 
     sampling = Sampling(
-        max_new_tokens, temperature, seed, top_k, top_p, repetition_penalty, stop or (), samples, chat
+        max_new_tokens, temperature, seed, top_k, top_p, repetition_penalty, stop or (), samples, chat, beams
     )
     encoding = parse_encoding(encoding)
     prompts = [named.prompt for named in read_prompts(file, encoding)] if file else [prompt or ""]
@@ -97,7 +101,7 @@ def generate_command(
             _print_samples(generator, prompts, sampling, as_json)
 
 
-def _run_interactively(generator: "TextGenerator", sampling: "Sampling", as_json: bool) -> None:
+def _run_interactively(generator: "Generator", sampling: "Sampling", as_json: bool) -> None:
     """Answer each line that the user types. With a chat template, the conversation so far is kept."""
     from etude.data.chat.messages import Conversation
 
@@ -112,7 +116,7 @@ def _run_interactively(generator: "TextGenerator", sampling: "Sampling", as_json
 
 
 def _print_samples(
-    generator: "TextGenerator", prompts: Sequence["Prompt"], sampling: "Sampling", as_json: bool
+    generator: "Generator", prompts: Sequence["Prompt"], sampling: "Sampling", as_json: bool
 ) -> str:
     """Print the continuations, streaming a single one as it is made, and return the last."""
     from etude.data.chat.dataset import prompt_to_json
@@ -165,13 +169,14 @@ def predict_command(
     text_column: arguments.TextColumn = None,
     choice_column: arguments.ChoiceColumn = None,
     audio_column: arguments.AudioColumn = None,
+    language: arguments.Language = None,
     encoding: arguments.Encoding = None,
     processes: arguments.Processes = None,
     tensor: arguments.TensorSplit = 1,
     quantize: arguments.Quantize = None,
     precision: arguments.Precision = "auto",
 ) -> None:
-    """Give each row of a file its label, entities, choice, reward or filled masks."""
+    """Give each row of a file its label, entities, answer, translation, transcript, reward or filled masks."""
     from etude.data.io.writers import to_json_line
     from etude.workflows.multiprocess import ModelOptions
     from etude.workflows.predict import predict
@@ -181,7 +186,9 @@ def predict_command(
     path, running = to_output_path(output), ModelOptions(processes, tensor, quantize, precision)
     show = None if output or not is_rank_zero() else lambda row: print(to_json_line(row))
     with api.open_display(quiet=False):
-        predict(model, file, path, text_column, choice_column, audio_column, encoding, running, show)
+        predict(
+            model, file, path, text_column, choice_column, audio_column, language, encoding, running, show
+        )
 
 
 def embed_command(
@@ -205,6 +212,16 @@ def embed_command(
     context: Annotated[
         int | None, Option(help="Tokens to read, or frames at a time. Default: the model's, up to 2048.")
     ] = None,
+    prompt: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="Which of the model's prompts goes before each text: query, document or another.",
+        ),
+    ] = None,
+    dimensions: Annotated[
+        int | None, Option(help="Keep only this many of each vector's first, as a Matryoshka model allows.")
+    ] = None,
     text_column: arguments.TextColumn = None,
     audio_column: arguments.AudioColumn = None,
     encoding: arguments.Encoding = None,
@@ -220,7 +237,7 @@ def embed_command(
 
     _check_processes(processes)
     # Not through `api.embed`, which keeps every vector in order to return them.
-    options = EmbedOptions(pooling, arguments.parse_layer(layer), normalize, context)
+    options = EmbedOptions(pooling, arguments.parse_layer(layer), normalize, context, prompt, dimensions)
     path, running = to_output_path(output), ModelOptions(processes, tensor, quantize, precision)
     with api.open_display(quiet=False):
         embed_file(model, file, path, text_column, audio_column, options, encoding, running)
@@ -245,6 +262,7 @@ def eval_command(
         Option(metavar="0|1", help="choice: where numbered answers start, if the rows do not show it."),
     ] = None,
     audio_column: arguments.AudioColumn = None,
+    language: arguments.Language = None,
     encoding: arguments.Encoding = None,
     context: Annotated[
         int | None, Option(help="perplexity, masked: tokens in a window. Default: the model's, up to 2048.")
@@ -286,6 +304,17 @@ def eval_command(
     max_new_tokens: Annotated[
         int | None,
         Option(help="answers: the longest answer. Default: twice the longest reference, and at least 32."),
+    ] = None,
+    beams: arguments.Beams = None,
+    prefix: Annotated[
+        str | None,
+        Option(
+            metavar="TEXT",
+            help="answers: what goes before each source of an encoder-decoder. Default: its own.",
+        ),
+    ] = None,
+    dimensions: Annotated[
+        int | None, Option(help="retrieval, similarity: compare only this many of each vector's first.")
     ] = None,
     scoring: Annotated[
         str, Option(metavar="sum|normalised|passage", help="choice: how a language model scores each.")

@@ -34,10 +34,14 @@ _PAUSES = {
 _EXPORT = "etude export {run} my-model"
 _NEXT_BY_OBJECTIVE = {
     **dict.fromkeys(
-        ("classify", "choice", "tag", "cloze", "reward", "distill_classify"),
+        ("classify", "choice", "tag", "qa", "seq2seq", "cloze", "reward", "distill_classify"),
         "etude predict {run} new-rows.csv --output predictions.csv",
     ),
-    "classify_audio": "etude predict {run} new-recordings/ --output predictions.csv",
+    **dict.fromkeys(
+        ("classify_audio", "transcribe", "transcribe_whisper"),
+        "etude predict {run} new-recordings/ --output predictions.csv",
+    ),
+    "embedder": "etude embed {run} texts.csv --output vectors.npy",
     "supernet": "etude search {run} --speedup 3",
     **dict.fromkeys(("instruct", "dpo", "grpo"), "etude generate {run} --interactive"),
 }

@@ -15,6 +15,7 @@ from etude.data.text.masking import MaskedTokens, TokenRow
 from etude.data.text.token_store import Ids
 from etude.model.backbone import AudioInput, ModelInput
 from etude.model.cache import MemoryUpdate
+from etude.model.encoder_decoder import EncoderDecoderInput
 from etude.model.layout import Layout, Movable
 from etude.model.prefixes import share_prefixes
 
@@ -101,6 +102,18 @@ class ScoredInputs(Movable):
         else:
             layout = Layout.of([len(row) for row in inputs], causal=True)
         return cls(layout, *map(torch.from_numpy, (tokens, predicting, targets)))
+
+
+def collate_targets(
+    source: ModelInput, start: Sequence[int], targets: Sequence[NDArray[np.integer]]
+) -> tuple[EncoderDecoderInput, Tensor]:
+    """Return the input in which the decoder reads each target after the `start`, and the tokens to predict."""
+    rows = [np.concatenate([start, target]) for target in targets]
+    decoder = ScoredInputs.causal(rows, [np.arange(len(row)) >= len(start) for row in rows], share=False)
+    inputs = EncoderDecoderInput(
+        decoder.layout, decoder.tokens, output_positions=decoder.scored, source=source
+    )
+    return inputs, decoder.targets
 
 
 class Segment(NamedTuple):

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import cache
 from operator import contains
 from typing import NamedTuple
 
@@ -15,25 +15,25 @@ from etude.data.chat.references import Question, ReferenceColumns
 from etude.data.chat.replies import Reply, ReplyDecoder, normalize_calls
 from etude.data.io.rows import Row
 from etude.data.text.masking import TokenRow
-from etude.errors import DataError
+from etude.errors import ConfigError, DataError
 from etude.evaluation.likelihood import KeyedRow, score_token_rows
 from etude.evaluation.registry import EvalOptions
-from etude.evaluation.result import EvalResult, bootstrap_stderr, mean_with_stderr, ratio_with_stderr
+from etude.evaluation.result import EvalResult, mean_with_stderr, ratio_with_stderr
 from etude.evaluation.rows import EvalRows
+from etude.evaluation.seq2seq import evaluate_targets, text_metrics_with_stderr
 from etude.inference.batching import generate_on_replicas
 from etude.inference.generate import Sampling, find_plain_texts
 from etude.inference.model import Model
 from etude.inference.sampling import TokenSampler
 from etude.inference.sequences import Continuation, Filling, Generated
 from etude.tasks.numbers import are_mostly_numbers, final_number, stated_number
-from etude.tasks.text_metrics import text_metric, text_tallies
+from etude.tasks.text_metrics import text_tallies
 from etude.utils.logging import logger, report_progress
 
 # By default an answer may be twice as long as the longest reference. All rows have one limit, since a
 # row's own would tell the model how long its answer should be.
 _ROOM, _LEAST_NEW_TOKENS = 2, 32
 _WARNING_FRACTION = 0.01  # of the answers, that reach the limit
-_MEANS = ("exact_match", "rouge_l")  # the metrics that each row has a value of
 
 
 class _Encoded(NamedTuple):
@@ -57,6 +57,10 @@ class _Encoded(NamedTuple):
 
 def evaluate_answers(model: Model, data: str, options: EvalOptions) -> EvalResult:
     """Score the answers that a model generates, and its loss on the references."""
+    if model.text_to_text_model:
+        return evaluate_targets(model.text_to_text_model, model.tokenizer, data, options)
+    if options.beams not in (None, 1) or options.prefix is not None:
+        raise ConfigError(f"--beams and --prefix are for an encoder-decoder, which {model.source} is not.")
     network, table = model.language_model, EvalRows.read(data, options)
     columns = ReferenceColumns.find(table.rows, options.text, options.label)
     questions = [columns.question(table.rows[index]) for index in table.scored]
@@ -77,12 +81,7 @@ def evaluate_answers(model: Model, data: str, options: EvalOptions) -> EvalResul
     _warn_of_truncation(sum(truncated), len(rows), limit, longest)
 
     tallies = text_tallies([reply.answer for reply in replies], [row.references for row in rows])
-    for name, tally in tallies.items():
-        if name in _MEANS:
-            metrics |= mean_with_stderr(name, tally[:, 0].tolist())
-        else:
-            metric = partial(text_metric, name)
-            metrics |= {name: metric(tally.sum(axis=0)), **bootstrap_stderr(name, tally, metric)}
+    metrics |= text_metrics_with_stderr(tallies)
     if are_mostly_numbers([row.references[0] for row in rows]):
         found = (final_number(reply.answer) for reply in replies)
         right = ({*map(stated_number, row.references)} - {None} for row in rows)

@@ -39,7 +39,9 @@ EVAL_TASKS = {
         counts_unknown=True,
     ),
     "lambada": EvalTask("perplexity:evaluate_lambada"),
-    "answers": EvalTask("answers:evaluate_answers", ("label_column", "chat", "max_new_tokens")),
+    "answers": EvalTask(
+        "answers:evaluate_answers", ("label_column", "chat", "max_new_tokens", "beams", "prefix")
+    ),
     "choice": EvalTask(
         "classify:evaluate_choice", ("label_column", "choice_column", "answers_from", "scoring", *_SHOTS)
     ),
@@ -47,7 +49,11 @@ EVAL_TASKS = {
         "classify:evaluate_classify", ("label_column", "audio_column", "pattern", "label_words", *_SHOTS)
     ),
     "tag": EvalTask("classify:evaluate_tag", ("label_column",)),
+    "qa": EvalTask("questions:evaluate_qa", ("label_column",)),
     "preference": EvalTask("preference:evaluate_preference", ("label_column", "chat")),
+    "retrieval": EvalTask("embeddings:evaluate_retrieval", ("label_column", "dimensions"), headless=True),
+    "similarity": EvalTask("embeddings:evaluate_similarity", ("label_column", "dimensions"), headless=True),
+    "transcripts": EvalTask("transcripts:evaluate_transcripts", ("label_column", "audio_column", "language")),
     "seat": EvalTask("bias:evaluate_seat", headless=True),
     "crows": EvalTask("bias:evaluate_crows"),
     "probe": EvalTask(
@@ -77,6 +83,10 @@ class EvalOptions:
     generator: str | None = None
     chat: bool | None = None
     max_new_tokens: int | None = None
+    beams: int | None = None
+    prefix: str | None = None
+    language: str | None = None
+    dimensions: int | None = None
     scoring: str = "sum"
     pattern: str | None = None
     label_words: Mapping[str, str] | None = None
@@ -103,6 +113,8 @@ class EvalOptions:
             raise ConfigError(f"limit is {self.limit}, but should be at least 1.")
         if self.max_new_tokens is not None and self.max_new_tokens < 1:
             raise ConfigError(f"--max-new-tokens is {self.max_new_tokens}, but should be at least 1.")
+        if self.beams is not None and self.beams < 1:
+            raise ConfigError(f"--beams is {self.beams}, but should be at least 1.")
         if self.mask_probability is not None and not 0 < self.mask_probability < 1:
             raise ConfigError(
                 f"--mask-probability is {self.mask_probability}, but should be between 0 and 1."

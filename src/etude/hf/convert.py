@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from etude.errors import ModelError
-from etude.hf.backend.loading import LoadReport, check_block_index
+from etude.hf.backend.loading import LoadReport, check_block_index, has_tied_output
 from etude.hf.backend.model import HFModel
 from etude.hf.families.base import FOLDER_FIELDS, Family
 from etude.hf.families.registry import FAMILIES, find_export_family, is_headless, read_kind, why_not_native
 from etude.hf.task_config import read_task_config, with_task_config
 from etude.hf.tensor_files import LazyTensor, without_constants
+from etude.model.heads import TaskNetwork
 from etude.model.lazy_weights import Source, build_on_meta, defer
 from etude.model.lora import base_parameters, merge_lora
 from etude.model.networks import NativeNetwork, Network
@@ -52,6 +53,8 @@ def export_config(network: Network, merged: bool = True) -> dict[str, Any]:
         text = network.hf_model.config.to_json_string(use_diff=False)
         config = json.loads(text, object_hook=_without_folder_fields)
         config["architectures"] = [type(network.hf_model).__name__]
+        if network.architecture.decoder_layers:
+            config["tie_word_embeddings"] = has_tied_output(network.hf_model)
     else:
         architecture = replace(architecture, expert_ffn=architecture.expert_ffn or architecture.ffn)
         base = network.inheritance.config if network.inheritance else {}
@@ -100,11 +103,13 @@ def import_tensors(
 def export_tensors(network: Network, only_trained: bool = False) -> dict[str, LazyTensor]:
     """Return a network's weights under their HF names, with LoRA merged. A tied weight appears once."""
     merged = merge_lora(network)
+    head = set(network.output_parameters()) if isinstance(network, TaskNetwork) else set()
+    kept = {each for each in merged if each.requires_grad or each in head or not only_trained}
     if network.hf_model is not None:
         return {
             name: LazyTensor(tuple(full_shape(parameter)), merged[parameter])
             for name, parameter in network.hf_model.named_parameters()
-            if parameter in merged and (parameter.requires_grad or not only_trained)
+            if parameter in kept
         }
     read_stack = lru_cache(maxsize=1)(lambda source: source())  # a stack's experts are asked for in turn
     tensors = {}
@@ -115,7 +120,7 @@ def export_tensors(network: Network, only_trained: bool = False) -> dict[str, La
                 read = partial(_select_expert, read_stack, sources[0], expert)
             else:
                 read = partial(fuse, sources, mapping.transposed)
-            if mapping.parameters[0].requires_grad or not only_trained:
+            if mapping.parameters[0] in kept:
                 tensors[name] = LazyTensor(mapping.hf_shape, read)
     return tensors
 

@@ -26,7 +26,9 @@ from etude.hf.import_model import FORMAT, SavedModel
 from etude.hf.inheritance import PROCESSOR_FILES, to_id_list
 from etude.hf.task_config import write_cloze
 from etude.hf.tensor_files import LazyTensor, name_suffix, write_tensors
-from etude.model.config import TransformerConfig
+from etude.hf.vocabulary_files import ctc_files, marian_files
+from etude.model.config import WAVE_ENCODER, TransformerConfig
+from etude.model.encoder_decoder import EncoderDecoder
 from etude.model.lazy_weights import Source, build_on_meta, defer
 from etude.model.lora import merge_lora
 from etude.model.networks import Inheritance, Inherited, NativeNetwork, Network
@@ -70,8 +72,7 @@ def write_model(
     for name, section in config.items():  # the parts of a multimodal model
         if name.endswith("_config") and isinstance(section, dict) and "dtype" in section:
             section["dtype"] = config["dtype"]
-    files = {CONFIG_FILE: to_json(dict(sorted(config.items())))}
-    files |= tokenizer_files(network, tokenizer)
+    files = {CONFIG_FILE: to_json(dict(sorted(config.items()))), **tokenizer_files(network, tokenizer)}
     write_inherited_files(folder, inheritance)
     template = tokenizer.settings.get("chat_template")
     if isinstance(template, str) and inheritance.inherited.files.keys() & PROCESSOR_FILES:
@@ -122,8 +123,8 @@ def export_tokenizer(network: Network, tokenizer: Tokenizer) -> Tokenizer:
     return tokenizer
 
 
-def tokenizer_files(network: Network, tokenizer: Tokenizer) -> dict[str, str]:
-    """Return the tokenizer's files, and a causal model's generation config.
+def tokenizer_files(network: Network, tokenizer: Tokenizer) -> dict[str, str | bytes]:
+    """Return the tokenizer's files, and the generation config of a model that generates.
 
     The tokenizer truncates at what the network reads, unless it has a lower limit that still applies.
     """
@@ -132,7 +133,12 @@ def tokenizer_files(network: Network, tokenizer: Tokenizer) -> dict[str, str]:
         read = read_backend_config if why_not_native(base) else FAMILIES[base["model_type"]].read_config
         if architecture.context > read(base).context:
             tokenizer = tokenizer.with_settings(model_max_length=architecture.context)
-    files = tokenizer.with_max_length(network.seq_len).files()
+    if architecture.body == WAVE_ENCODER:
+        return ctc_files(architecture, masks_padding=network.hf_model.config.feat_extract_norm == "layer")
+    tokenizer = tokenizer.with_max_length(network.seq_len)
+    files = marian_files(tokenizer) if tokenizer.sentencepiece else dict[str, str | bytes](tokenizer.files())
+    if isinstance(network, EncoderDecoder):
+        files[GENERATION_FILE] = to_json(network.generation)
     if network.kind == "causal":
         files[GENERATION_FILE] = to_json(_generation_config(network, tokenizer))
     return files

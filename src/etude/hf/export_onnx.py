@@ -16,6 +16,7 @@ from etude.hf.convert import export_config
 from etude.hf.download import CONFIG_FILE
 from etude.hf.export_model import write_inherited_files
 from etude.model.backbone import ModelInput
+from etude.model.config import ENCODER
 from etude.model.frozen import dequantize
 from etude.model.heads import TaskNetwork
 from etude.model.layout import Layout
@@ -65,7 +66,7 @@ def write_onnx(folder: Path, network: Network, tokenizer: Tokenizer, dtype: torc
         raise InputError("ONNX needs an extra: pip install 'etude[onnx]'.")
     if architecture.audio:
         raise ModelError("ONNX is for models that read text.")
-    if (architecture.causal and not has_task) or architecture.experts or network.cloze:
+    if (architecture.body != ENCODER and not has_task) or architecture.experts or network.cloze:
         raise ModelError(
             "ONNX is for encoders and for models with a task's head, without experts or a pattern."
         )

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +27,15 @@ from etude.hf.download import (
     download_weights,
     find_file,
 )
-from etude.hf.families.registry import FAMILIES, is_headless, read_kind, reads_audio, why_not_native
+from etude.hf.families.registry import FAMILIES, has_no_tokenizer, is_headless, read_kind, why_not_native
 from etude.hf.limits import check_counts
 from etude.hf.task_config import read_cloze, read_pad_id, read_task_config
 from etude.hf.tensor_files import LazyTensor, open_weights
 from etude.hf.tokenizer import STOP_IDS_TYPE, load_tokenizer
+from etude.hf.vocabulary_files import with_ctc_files
+from etude.model.config import CTC
 from etude.model.networks import Companion, Inheritance, Inherited, NativeNetwork, Network
+from etude.tasks.registry import find_only_task
 from etude.utils.files import display_path, read_json
 
 FORMAT = 1  # the version of the model folders that Etude writes: `etude_format` in config.json
@@ -86,6 +89,11 @@ class SavedModel(ABC):
         """Return a file of its folder other than the weights, such as `1_Pooling/config.json`, or None."""
         return None
 
+    def generation(self) -> dict[str, Any]:
+        """Return its generation config, which an older model keeps within its config."""
+        path = self.companion_file(GENERATION_FILE)
+        return read_json(path, ModelError) if path else inheritance.generation_fields(self.config())
+
     def read_companion(self, companion: Companion) -> Tensor:
         """Read one of the tensors that `starting_config` lists as inherited."""
         raise ModelError(f"{self.name} lacks {companion.name}.")
@@ -106,7 +114,7 @@ class HubFormatModel(SavedModel):
         folder = Path(self.name) if Path(self.name).exists() else self._downloaded_config
         if not (folder / CONFIG_FILE).is_file():
             raise ModelError(f"{self.name} is not a run, a checkpoint, or a model folder with a config.json.")
-        return read_model_config(folder)
+        return read_model_config(folder, self.companion_file)
 
     def as_folder(self) -> AbstractContextManager[Path]:
         return nullcontext(self._folder())
@@ -139,15 +147,14 @@ class HubFormatModel(SavedModel):
     def tokenizer(self) -> Tokenizer:
         """Load its tokenizer, and add the end tokens of its generation config to those that it stops at."""
         config = self.config()
-        if reads_audio(config):
+        if has_no_tokenizer(config):
             return NoTokenizer()
         tokenizer, path = self._own_tokenizer(), self.companion_file(GENERATION_FILE)
         image = tokenizer.special_token("image")
         if image and tokenizer.special_id("image") == config.get("vocab_size"):
             # The small Gemma 3 models share the large ones' tokenizer, but read no images and lack this row.
             tokenizer = tokenizer.without_added_token(image)
-        generation = read_json(path, ModelError) if path else inheritance.generation_fields(config)
-        ends = generation.get("eos_token_id")
+        ends = self.generation().get("eos_token_id")
         if path is None and not isinstance(ends, list):
             return tokenizer  # a lone id in config.json is often its class's default, which nobody chose
         ends = [id_ for id_ in inheritance.to_id_list(ends) if id_ is not None]
@@ -202,8 +209,8 @@ class HubFormatModel(SavedModel):
         return {}
 
 
-def read_model_config(folder: Path) -> dict[str, Any]:
-    """Read and check a folder's config.json."""
+def read_model_config(folder: Path, find: inheritance.FindFile | None = None) -> dict[str, Any]:
+    """Read and check a folder's config.json. `find` fetches any other file that a hub model may need."""
     config = read_json(folder / CONFIG_FILE, ModelError)
     config.pop(INHERITANCE, None)
     if config.get("model_type") == "mistral" and config.get("layer_types"):  # as `AutoConfig` reads it
@@ -211,6 +218,9 @@ def read_model_config(folder: Path) -> dict[str, Any]:
     if family := FAMILIES.get(str(config.get("model_type"))):
         config = family.resolve_aliases(config)
     check_config(config, display_path(folder / CONFIG_FILE))
+    if (task := find_only_task(config)) and task.kind == CTC:
+        with error_context(display_path(folder)):
+            return with_ctc_files(config, find or partial(find_file, str(folder)))
     return config
 
 

@@ -31,9 +31,9 @@ PROCESSOR_FILES = (
     "processor_config.json",
     "chat_template.json",
 )
-_MODULES_FILE = "modules.json"
-_EMBEDDER_CONFIG = "config_sentence_transformers.json"
-_EMBEDDER_FILES = (_MODULES_FILE, "sentence_bert_config.json", _EMBEDDER_CONFIG)
+MODULES_FILE = "modules.json"
+EMBEDDER_CONFIG = "config_sentence_transformers.json"
+_EMBEDDER_FILES = (MODULES_FILE, "sentence_bert_config.json", EMBEDDER_CONFIG)
 # Where sentence-transformers' earlier releases keep the activation of a cross-encoder's scores.
 _ACTIVATION_FIELDS = ("sentence_transformers", "sbert_ce_default_activation_function")
 _DTYPE_NAMES: dict[torch.dtype, Any] = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
@@ -49,13 +49,13 @@ _GENERATION_FIELDS = (
 
 def find_inherited(config: Mapping[str, Any], tensors: Mapping[str, LazyTensor], find: FindFile) -> Inherited:
     """Find what an export inherits, from a model's config, its weights and the other files of its folder."""
-    multimodal = any(name in config for name in ("vision_config", "audio_config"))
+    multimodal = any(name in config for name in ("vision_config", "audio_config", "num_mel_bins"))
     folders = _find_module_folders(find)
     names = [GENERATION_FILE, *(PROCESSOR_FILES if multimodal else ())]
     if folders is not None:
         names += [*_EMBEDDER_FILES, *(f"{folder}/config.json" for folder in folders)]
     paths = {name: find(name) for name in names}
-    files = {name: _read_json_value(path) for name, path in paths.items() if path}
+    files = {name: read_json_value(path) for name, path in paths.items() if path}
     files.setdefault(GENERATION_FILE, generation_fields(config))
     validate_stored(dict[str, Any], files[GENERATION_FILE], GENERATION_FILE)
 
@@ -118,7 +118,7 @@ def without_cross_encoder(
     config: Mapping[str, Any], inherited: Inherited
 ) -> tuple[dict[str, Any], Inherited]:
     """Drop a cross-encoder's settings, which would put the old head's sigmoid on a new head's logits."""
-    settings = inherited.files.get(_EMBEDDER_CONFIG)
+    settings = inherited.files.get(EMBEDDER_CONFIG)
     if isinstance(settings, Mapping) and settings.get("model_type") == "CrossEncoder":
         files = {name: value for name, value in inherited.files.items() if name not in _EMBEDDER_FILES}
         inherited = replace(inherited, files=files)
@@ -135,10 +135,10 @@ def open_module_tensors(folder: str, find: FindFile) -> dict[str, LazyTensor]:
 
 def _find_module_folders(find: FindFile) -> list[str] | None:
     """Return the folder of each module that sentence-transformers runs after the model, if it loads it."""
-    path = find(_MODULES_FILE)
+    path = find(MODULES_FILE)
     if path is None:
         return None
-    modules = validate_stored(list[dict[str, Any]], _read_json_value(path), str(path))
+    modules = validate_stored(list[dict[str, Any]], read_json_value(path), str(path))
     folders = [validate_stored(str, module.get("path"), f"{path}: path") for module in modules]
     if not all(map(is_plain_filename, filter(None, folders))):
         raise ModelError(f"{path} names a folder outside the model's own.")
@@ -147,7 +147,8 @@ def _find_module_folders(find: FindFile) -> list[str] | None:
     return list(filter(None, folders)) if stock and folders[:1] == [""] else None
 
 
-def _read_json_value(path: Path) -> Any:
+def read_json_value(path: Path) -> Any:
+    """Read a file that holds one object or one list."""
     try:
         return validate_stored(dict[str, Any] | list[Any], json.loads(path.read_bytes()), str(path))
     except (OSError, ValueError, RecursionError) as error:

@@ -27,7 +27,7 @@ from etude.hf.backend.loading import (
 )
 from etude.hf.backend.model import HFModel
 from etude.hf.convert import import_tensors
-from etude.hf.download import WEIGHTS_FILE
+from etude.hf.download import GENERATION_FILE, WEIGHTS_FILE
 from etude.hf.families.base import Family
 from etude.hf.families.registry import FAMILIES, find_tower_tensors, read_kind, why_not_native
 from etude.hf.import_model import SavedModel, check_config
@@ -36,6 +36,7 @@ from etude.hf.limits import check_loadable
 from etude.hf.task_config import read_task_config, with_task_config
 from etude.hf.tensor_files import format_names, is_in_a_block, unused_tensors_warning
 from etude.model.config import REWARD, TaskConfig, TransformerConfig, with_expert_options
+from etude.model.encoder_decoder import EncoderDecoder
 from etude.model.heads import TaskNetwork
 from etude.model.lazy_weights import (
     Source,
@@ -48,7 +49,7 @@ from etude.model.lazy_weights import (
 )
 from etude.model.long_context import context_defaults, repeat_positions, with_context_options
 from etude.model.networks import Companion, Inheritance, NativeNetwork, Network
-from etude.tasks.registry import TASKS, network_class
+from etude.tasks.registry import TASKS, find_only_task, network_class
 from etude.utils.files import RECORD_FILE
 from etude.utils.logging import logger
 from etude.utils.rng import Stream
@@ -101,7 +102,7 @@ class Pretrained:
             if given not in (None, value):
                 raise ConfigError(f"{key}={given}, but model.pretrained has {value}.")
             settings[key] = value
-        return settings
+        return {} if self.uses_backend else settings
 
     def architecture(self, vocab_size: int = 0) -> TransformerConfig:
         """Return the architecture with the run's changes, and a vocabulary of at least `vocab_size`."""
@@ -132,13 +133,7 @@ class Pretrained:
 
         A saved head for the same task is kept. Any other head is initialised from `stream`.
         """
-        kinds = [language_kind(self.config), *TASKS] if self.uses_backend else list(self._family.classes)
-        if kind not in (*kinds, NativeNetwork.kind):
-            where = " on the transformers backend" if self.uses_backend else ""
-            raise ConfigError(
-                f"A pretrained {self.config['model_type']} model cannot be trained as a {kind} one, only as "
-                f"{kinds[0]}{where}, or for a task."
-            )
+        self.check_kind(kind)
         trained, total = self._count_trained_tokens(tokenizer), tokenizer.vocab_size
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(stream.key)  # for what `transformers` initialises
@@ -147,12 +142,28 @@ class Pretrained:
             else:
                 network, report = self._load_native(kind, tokenizer, stream, task)
         network.inheritance = self._build_inheritance(kind, task)
+        if isinstance(network, EncoderDecoder) and network.inheritance:
+            network.generation = dict(network.inheritance.inherited.files.get(GENERATION_FILE, {}))
         self._log_mismatches(report, network.inheritance)
         if total > trained:
             for tensor in set(network.vocabulary_tensors()):
                 edit_values(tensor, lambda rows: rows[trained:total].copy_(rows[:trained].mean(dim=0)))
             logger.info(f"Grew the vocabulary from {trained:,} to {total:,}; new rows start at the mean")
         return network
+
+    def check_kind(self, kind: str) -> None:
+        """Refuse a kind of network that cannot be made from this model."""
+        name = self.config["model_type"]
+        if (only := find_only_task(self.config)) and kind != only.kind:
+            recipe = "transcribe" if self.saved_architecture.audio else "seq2seq"
+            raise ConfigError(f"A {name} model trains only as a {only.title}, with the recipe {recipe}.")
+        kinds = [language_kind(self.config), *TASKS] if self.uses_backend else list(self._family.classes)
+        if kind not in (*kinds, NativeNetwork.kind):
+            where = " on the transformers backend" if self.uses_backend else ""
+            raise ConfigError(
+                f"A pretrained {name} model cannot be trained as a {kind} one, only as {kinds[0]}{where}, or "
+                "for a task."
+            )
 
     @property
     def _family(self) -> Family:

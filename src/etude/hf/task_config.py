@@ -17,11 +17,12 @@ from etude.data.labelled.saved_head import SavedHead
 from etude.errors import ModelError, error_context
 from etude.hf.limits import FINITE, MAX_LABELS, MAX_POSITIONS, int_between
 from etude.hf.tensor_files import LazyTensor, open_tensors, write_tensors
-from etude.model.config import CHOICE, CLASSIFICATION, MIX, SCORING_KINDS, TaskConfig
+from etude.model.config import CHOICE, CLASSIFICATION, CTC, DECODER, ENCODER, MIX, TaskConfig
 from etude.model.lazy_weights import swap_values
 from etude.model.networks import ClozeHead, Network, PromptEncoder
 from etude.tasks.cloze import ClozeTask
-from etude.tasks.registry import TASKS
+from etude.tasks.ctc import find_blank
+from etude.tasks.registry import TASKS, find_only_task, list_tasks
 from etude.utils.files import read_json, to_json, write_files
 
 FIELD = "etude_task"
@@ -42,16 +43,20 @@ _STRICTER_TYPES: dict[str, Any] = {  # for fields whose types in `TaskConfig` al
     "target_range": tuple[()] | tuple[FINITE, FINITE],
     "thresholds": tuple[Annotated[float, Field(ge=0, le=1)], ...],
     "answers_from": Literal[0, 1],
+    "max_answer_tokens": int_between(1, MAX_POSITIONS),
 }
 # Left out while they have their default values, which are right for most tasks.
-_OMITTED_WHEN_DEFAULT = ("one_logit", "thresholds", "answers_from", "target_range", "whole_targets")
+_OMITTED_WHEN_DEFAULT = (
+    *("one_logit", "thresholds", "answers_from", "target_range", "whole_targets"),
+    *("max_answer_tokens", "abstains", "prefix"),
+)
 CLOZE_FILE = "etude_cloze.json"
 PROMPTS_FILE = "etude_prompts.safetensors"
 
 
 def stock_task_classes(stem: str, causal: bool = False) -> dict[str, str]:
     """Return a family's class for each task. A decoder scores a choice as a classifier with one output."""
-    classes = {kind: stem + ending for kind, ending in CLASS_ENDINGS.items()}
+    classes = {task.kind: stem + task.stock_class for task in list_tasks(DECODER if causal else ENCODER)}
     return classes | ({CHOICE: classes[CLASSIFICATION]} if causal else {})
 
 
@@ -65,6 +70,8 @@ def read_task_config(config: Mapping[str, Any]) -> TaskConfig | None:
     kind = stored.get("kind") or next(
         (kind for kind, end in CLASS_ENDINGS.items() if names.endswith(end)), None
     )
+    if kind is None and (only := find_only_task(config)) and only.head is None:  # it is whole without a head
+        kind = only.kind
     if kind is None:
         return None
     try:
@@ -75,7 +82,7 @@ def read_task_config(config: Mapping[str, Any]) -> TaskConfig | None:
         problem = problem or ("regression" if kind == CLASSIFICATION and count == 1 else "single_label")
         values = stored | {
             "kind": kind,
-            "labels": ("score",) if kind in SCORING_KINDS else ordered,
+            "labels": ordered if TASKS[kind].outputs is None else TASKS[kind].outputs,
             "problem": problem,
         }
         if stored.get("one_logit"):
@@ -112,6 +119,10 @@ def with_task_config(config: Mapping[str, Any], task: TaskConfig | None) -> dict
     skipped += [] if task.audio_column else ["audio_column", "segment_columns", "layer"]
     skipped += [] if task.one_logit else ["labels"]
     stored = {name: value for name, value in asdict(task).items() if name not in skipped}
+    if not task.labels:
+        return result | {FIELD: stored}
+    if task.kind == CTC:
+        result |= {"vocab_size": len(task.labels), "pad_token_id": find_blank(task.labels)}
     # `transformers` reads a lone logit through a sigmoid only as one of several labels.
     problem = "multi_label" if task.one_logit else task.problem
     return result | {

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
@@ -21,6 +22,7 @@ from etude.errors import ModelError, error_context, first_line
 from etude.hf.download import CONFIG_FILE, download_config, find_file, is_adapter, is_plain_filename
 from etude.hf.limits import MAX_TOKENS, check_counts
 from etude.hf.tokenizer_cache import cached_tokenizer
+from etude.hf.vocabulary_files import MARIAN_CLASS, convert_marian
 from etude.utils.files import read_json, write_json
 
 _USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>")
@@ -109,7 +111,10 @@ def _load_with_transformers(name: str) -> Tokenizer:
     given = read_json(settings_file, ModelError) if settings_file else {}
     unset = dict.fromkeys(_find_path_settings(given, settings_file))
     try:
-        hf_tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **unset)
+        with warnings.catch_warnings(action="ignore"):  # Marian's asks for a package that it never calls
+            hf_tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **unset)
+        if type(hf_tokenizer).__name__ == MARIAN_CLASS:
+            return convert_marian(hf_tokenizer)
         pipeline = hf_tokenizer.backend_tokenizer.to_str()
     except Exception as error:  # anything from a missing file to a missing package
         if pipeline_file:

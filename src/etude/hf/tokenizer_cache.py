@@ -23,7 +23,7 @@ _UNREAD_FILES = (GENERATION_FILE, MODEL_CARD)
 _MAX_HASHED_BYTES = 2**28
 # `transformers` may go on without one of these if its download fails.
 _OPTIONAL_FILES = re.compile(
-    r"(tokenizer[\w.]*|added_tokens|special_tokens_map|vocab|tekken)\.json|(vocab|merges)\.txt|[\w.]+\.model"
+    r"(tokenizer[\w.]*|added_tokens|special_tokens_map|vocab|tekken)\.json|(vocab|merges)\.txt|[\w.]+\.(model|spm)"
     rf"|(chat_template|{_TEMPLATE_FOLDER}/[^/]+)\.jinja"
 )
 

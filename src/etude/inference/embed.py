@@ -18,7 +18,7 @@ from etude.data.text.encode import EncodedText
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, DataError, suggest
 from etude.inference.pooling import PooledTokens, pool
-from etude.inference.sentence_transformers import SentenceModules
+from etude.inference.sentence_transformers import DOCUMENT, QUERY, SentenceModules
 from etude.model.config import TransformerConfig
 from etude.model.networks import Network
 from etude.tasks.audio import ClipFinder, chunk_states, frame_states, mean_state, usable_clips
@@ -57,8 +57,12 @@ class EmbedOptions:
     layer: int | str = -1
     normalize: bool = False
     context: int | None = None
+    prompt: str | None = None  # the name of one of a sentence-transformers model's
+    dimensions: int | None = None  # how many of each vector's first to keep
 
     def __post_init__(self) -> None:
+        if self.dimensions is not None and self.dimensions < 1:
+            raise ConfigError(f"dimensions is {self.dimensions}, but should be at least 1.")
         if self.pooling is not None and self.pooling not in POOLINGS:
             raise ConfigError(f"There is no pooling {self.pooling}. {suggest(self.pooling, POOLINGS)}")
 
@@ -75,6 +79,10 @@ class EmbedOptions:
         encoder: "SentenceEncoder | None" = None,
     ) -> Pipeline[Vectors]:
         """Return the pipeline that embeds the rows of a table like `sample`, by `encoder` if given."""
+        if not encoder and self.prompt not in (None, QUERY, DOCUMENT):
+            raise ConfigError(
+                f"There is no prompt {self.prompt}: only a sentence-transformers model has any."
+            )
         if network.architecture.audio:
             return self._audio_embedder(network, sample, named)
         check_text(sample, named)
@@ -154,11 +162,17 @@ class EmbedOptions:
     def _empty_vectors(self, architecture: TransformerConfig) -> Vectors:
         tokens = [0] if self.pooling == "none" else []
         layers = [architecture.layers + 1] if self.layer == ALL else []
-        return np.full([*tokens, *layers, architecture.hidden], np.nan, np.float32)
+        return np.full([*tokens, *layers, self.dimensions or architecture.hidden], np.nan, np.float32)
 
     def _finish(self, pooled: Tensor) -> Vectors:
-        pooled = pooled if self.layer == ALL else pooled.squeeze(-2)
-        return (F.normalize(pooled, dim=-1) if self.normalize else pooled).numpy()
+        return self.to_array(pooled if self.layer == ALL else pooled.squeeze(-2))
+
+    def to_array(self, vectors: Tensor) -> Vectors:
+        """Return the vectors on the host, cut and normalized as the options ask."""
+        if (self.dimensions or 0) > vectors.size(-1):
+            raise ConfigError(f"dimensions is {self.dimensions}, but the vectors have {vectors.size(-1)}.")
+        vectors = vectors[..., : self.dimensions].float()
+        return (F.normalize(vectors, dim=-1) if self.normalize else vectors).numpy()
 
 
 class SentenceEncoder:
@@ -167,22 +181,24 @@ class SentenceEncoder:
     def __init__(
         self, network: Network, tokenizer: Tokenizer, modules: SentenceModules, options: EmbedOptions
     ) -> None:
-        self._network, self._modules, self._normalize = network, modules, options.normalize
-        own_length = modules.max_length or tokenizer.settings.get("model_max_length")
-        self._length = options.max_tokens(
-            network.architecture, int(own_length or network.architecture.context)
-        )
+        self._network, self._modules, self._options = network, modules, options
+        own_length = modules.find_length(tokenizer) or network.architecture.context
+        self._length = options.max_tokens(network.architecture, own_length)
         self._tokenizer = modules.adapt_tokenizer(tokenizer, self._length)
-        self._unpooled = modules.count_unpooled_tokens(self._tokenizer)
+        self._prompt = modules.find_prompt(options.prompt)
+        self.unpooled = modules.count_unpooled_tokens(self._tokenizer, self._prompt)  # of each text's tokens
+
+    def encode(self, rows: Sequence[Sequence[str]]) -> list[EncodedText]:
+        """Tokenize each text or pair of texts, after the prompt."""
+        return encode_rows(
+            self._tokenizer, [[self._prompt + first, *rest] for first, *rest in rows], self._length
+        )
 
     def embed(self, rows: Sequence[Sequence[str]]) -> list[Vectors]:
         """Return the vector of each text or pair of texts."""
         modules, depths = self._modules, [self._network.architecture.layers]
-        prompted = [[modules.prompt + first, *rest] for first, *rest in rows]
-        encoded = encode_rows(self._tokenizer, prompted, self._length)
-        pooled = _pooled_states(self._network, encoded, depths, modules.poolings, self._unpooled)
-        vectors = modules.finish(pooled[:, 0])
-        return list((F.normalize(vectors, dim=-1) if self._normalize else vectors).numpy())
+        pooled = _pooled_states(self._network, self.encode(rows), depths, modules.poolings, self.unpooled)
+        return list(self._options.to_array(modules.finish(pooled[:, 0])))
 
     @cached_property
     def empty_vector(self) -> Vectors:

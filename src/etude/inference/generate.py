@@ -36,6 +36,7 @@ from etude.utils.files import read_json
 from etude.utils.logging import logger, report_progress, silenced
 from etude.utils.rng import Stream
 
+_NEW_TOKENS = 100
 _BATCH_SIZE = 32  # of texts whose masks are filled
 _TOP_K = 5  # the tokens that are listed for each mask
 # The fields of a generation config that change the text and that Etude lacks, each with its value for off.
@@ -61,7 +62,7 @@ _UNSUPPORTED = {
 class Sampling:
     """The options of `generate`. One left as None is the model's own, or else Etude's default."""
 
-    max_new_tokens: int = 100
+    max_new_tokens: int | None = None
     temperature: float | None = None
     seed: int | None = None  # None for another sample each time
     top_k: int | None = None
@@ -70,12 +71,14 @@ class Sampling:
     stop: Sequence[str] = ()
     samples: int = 1
     chat: bool | None = None  # whether a text is a user's message; None for yes if the model is tuned on chat
+    beams: int | None = None  # of an encoder-decoder's search
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
         temperature, top_k, top_p, penalty = self.sampler
         for name, is_valid, should in (
-            ("max_new_tokens", self.max_new_tokens >= 1, "at least 1"),
+            ("max_new_tokens", self.max_new_tokens is None or self.max_new_tokens >= 1, "at least 1"),
+            ("beams", self.beams is None or self.beams >= 1, "at least 1"),
             ("temperature", 0 <= temperature < math.inf, "0 (greedy) or more"),
             ("top_k", top_k >= 0, "0 (off) or more"),
             ("top_p", 0 < top_p <= 1, "above 0 and at most 1"),
@@ -89,6 +92,10 @@ class Sampling:
 
     def for_model(self, generation_file: Path | None) -> "Sampling":
         """Fill in what a model's `generation_config.json` sets, wherever the caller set nothing."""
+        if self.beams not in (None, 1):
+            raise ConfigError(
+                "Beam search is for encoder-decoders. A temperature of 0 makes this model greedy."
+            )
         if generation_file is None:
             return self
         saved = read_json(generation_file, ModelError)
@@ -168,7 +175,7 @@ def start_sequences(
             conversation = to_conversation(prompt) if isinstance(prompt, str) else prompt
             tokens, stop_ids = chat.prompt(conversation), chat.stop_ids
         for sample in range(sampling.samples):
-            rng, limit = random.fork(index, sample).generator(), sampling.max_new_tokens
+            rng, limit = random.fork(index, sample).generator(), sampling.max_new_tokens or _NEW_TOKENS
             row = Continuation(list(tokens), len(tokens), rng, tokenizer, stop_ids, sampling.stop, limit)
             rows.append(Filling(text or "", row, network.architecture.context) if infills else row)
     unread = [count_unread_tokens(network, row) for row in rows[:: sampling.samples]]

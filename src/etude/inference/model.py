@@ -14,7 +14,7 @@ from etude.config.arguments import Columns, parse_options, validate_arguments
 from etude.data.audio.clips import AUDIO
 from etude.data.io.columns import ColumnChoice, choose_input_column
 from etude.data.io.python_data import read_python_rows
-from etude.data.io.rows import Row
+from etude.data.io.rows import Row, format_names
 from etude.data.text.masking import InfillTokens
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, ModelError
@@ -22,13 +22,16 @@ from etude.hf.download import GENERATION_FILE
 from etude.inference.embed import EmbedOptions, SentenceEncoder, Vectors
 from etude.inference.generate import Prompts, Sampling, build_fill_pipeline, generate, stream
 from etude.inference.sentence_transformers import SentenceModules
+from etude.inference.seq2seq import answer_prompts
+from etude.model.config import SPEECH_DECODER
+from etude.model.encoder_decoder import EncoderDecoder
 from etude.model.networks import Network, TokenPredictor
 from etude.tasks.base import Answer, Pipeline, TableSample, check_text, run_pipeline, sample_rows
 from etude.tasks.cloze_scoring import build_cloze_pipeline
 from etude.tasks.registry import find_task
 from etude.tasks.replaced_tokens import TokenReplacement
 from etude.tasks.reward import build_reward_pipeline, is_asked_for_rewards
-from etude.utils.logging import silenced
+from etude.utils.logging import logger, silenced
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,12 @@ class Model:
     def language_model(self) -> TokenPredictor:
         """The network, which must be one that predicts the next token."""
         return self._require(("causal", "infilling"), "predict the next token")
+
+    @property
+    def text_to_text_model(self) -> EncoderDecoder | None:
+        """The network, if it is an encoder-decoder that reads text."""
+        network = self.network
+        return network if isinstance(network, EncoderDecoder) and not network.architecture.audio else None
 
     @property
     def masked_model(self) -> TokenPredictor:
@@ -85,6 +94,10 @@ class Model:
         """
         sampling, prompts = self._sampling(options, self.generate), Prompts.of(prompt)
         with self.log_scope():
+            if encoder_decoder := self.text_to_text_model:
+                return prompts.to_result(
+                    answer_prompts(encoder_decoder, self.tokenizer, prompts.each, sampling)
+                )
             rows = generate(self.language_model, self.tokenizer, prompts.each, sampling)
             return prompts.to_result([row.text for row in rows])
 
@@ -94,6 +107,8 @@ class Model:
         sampling, prompts = self._sampling(options, self.stream), Prompts.of(prompt)
         if prompts.listed or sampling.samples > 1:
             raise ConfigError("Only one sample can be streamed, of one prompt.")
+        if self.text_to_text_model:  # whose beam search knows no word for sure before its last
+            return iter([self.generate(prompt, **options)])
         with self.log_scope():
             return stream(self.language_model, self.tokenizer, prompts.each[0], sampling)
 
@@ -105,12 +120,14 @@ class Model:
         text_column: Columns = None,
         choice_column: Columns = None,
         audio_column: str | None = None,
+        language: str | None = None,
     ) -> list[Answer]:
         """Return, for each text, path of a recording or row of a table, what `etude predict` adds to it."""
         table, text = self._read(rows, "rows", text_column, audio_column)
         if not table:
             return []
-        predictor = self.predictor(sample_rows(table), text, ColumnChoice(choice_column, "choice_column"))
+        choices = ColumnChoice(choice_column, "choice_column")
+        predictor = self.predictor(TableSample(sample_rows(table), text, choices, language))
         with self.log_scope():
             return [answer for _, answer in run_pipeline(predictor, table)]
 
@@ -127,11 +144,13 @@ class Model:
         with self.log_scope():
             return settings.stack([own for _, own in run_pipeline(embedder, table)])
 
-    def predictor(self, rows: Sequence[Row], text: ColumnChoice, choices: ColumnChoice) -> Pipeline[Answer]:
-        """Return the pipeline that answers for a table, whose first `rows` show what its columns mean."""
-        network, sample = self.network, TableSample(rows, text, choices)
+    def predictor(self, sample: TableSample) -> Pipeline[Answer]:
+        """Return the pipeline that answers for a table, whose first rows show what its columns mean."""
+        network = self.network
         if not network.architecture.audio:
-            check_text(rows, text)
+            check_text(sample.rows, sample.text)
+        if sample.language and network.architecture.body != SPEECH_DECODER:
+            raise ConfigError(f"A language is for Whisper, and {self.source} is {network.architecture.body}.")
         if is_asked_for_rewards(network, sample):
             return build_reward_pipeline(network, self.tokenizer, sample)
         if task := find_task(network.kind, network.architecture):
@@ -145,13 +164,21 @@ class Model:
         self, sample: Sequence[Row], named: ColumnChoice, settings: EmbedOptions
     ) -> Pipeline[Vectors]:
         """Return the pipeline that embeds the rows of a table, of which `sample` shows the columns."""
+        encoder, modules = self.sentence_encoder(settings), self._sentence_modules
+        if encoder and modules and modules.prompts and not (modules.prompt or settings.prompt):
+            logger.warning(
+                f"no prompt is used, though the model has {format_names(modules.prompts)}; see --prompt"
+            )
+        return settings.embedder(self.network, self.tokenizer, sample, named, encoder)
+
+    def sentence_encoder(self, settings: EmbedOptions) -> SentenceEncoder | None:
+        """Return what gives a sentence-transformers model's own vectors, if the settings ask for those."""
         modules = self._sentence_modules if settings.uses_model_pooling(self.network.architecture) else None
         if modules and settings not in self._sentence_encoders:
             self._sentence_encoders[settings] = SentenceEncoder(
                 self.network, self.tokenizer, modules, settings
             )
-        encoder = self._sentence_encoders.get(settings)
-        return settings.embedder(self.network, self.tokenizer, sample, named, encoder)
+        return self._sentence_encoders.get(settings)
 
     @cached_property
     def _sentence_encoders(self) -> dict[EmbedOptions, SentenceEncoder]:
@@ -159,6 +186,8 @@ class Model:
 
     @cached_property
     def _sentence_modules(self) -> SentenceModules | None:
+        if self.network.inheritance:  # as the network of a run has, which is in no folder yet
+            return SentenceModules.inherited(self.network.inheritance, self.source)
         return SentenceModules.read(self.companion_file, self.source)
 
     @cached_property
@@ -168,7 +197,7 @@ class Model:
     def _sampling(self, options: dict[str, Any], method: Callable[..., Any]) -> Sampling:
         sampling = parse_options(Sampling, options, method)
         with self.log_scope():
-            return sampling.for_model(self._generation_file)
+            return sampling if self.text_to_text_model else sampling.for_model(self._generation_file)
 
     def _read(
         self, data: Any, called: str, text: Columns, audio: str | None

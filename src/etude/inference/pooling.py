@@ -21,10 +21,10 @@ class PooledTokens(Movable):
     counts: Tensor  # [rows]
 
     @classmethod
-    def of(cls, lengths: Sequence[int], skipped: int = 0) -> "PooledTokens":
+    def of(cls, lengths: Sequence[int], skipped: int | Sequence[int] = 0) -> "PooledTokens":
         """Pool rows of these lengths without their first `skipped` tokens, but always with their last."""
         sizes = np.asarray(lengths)
-        counts = np.maximum(1, sizes - skipped)
+        counts = np.maximum(1, sizes - np.asarray(skipped))
         places = np.arange(1, sizes.sum() + 1) - np.repeat(sizes.cumsum() - sizes, sizes)
         indices = np.flatnonzero(places > np.repeat(sizes - counts, sizes))
         arrays = indices, places[indices].astype(np.float32), counts.cumsum() - counts, counts

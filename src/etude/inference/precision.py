@@ -38,7 +38,7 @@ def autocast_passes(network: Network, dtype: torch.dtype) -> ExitStack:
     wrap = partial(_wrap, undo)
     device = network.device
     entries: list[tuple[Any, str]] = [(network, name) for name in ("outputs", "traced", "states", "loss")]
-    entries += [(network.backbone, "forward"), (network.hf_model, "forward")]
+    entries += [(network.backbone, "forward"), (network.hf_model, "forward"), (network.hf_model, "generate")]
     for layer in find_vocabulary_layers(network):
         is_whole = isinstance(layer, OutputLayer) and type(layer).forward is OutputLayer.forward
         if is_whole and layer.weight.dtype == dtype and _has_fp32_product(device, dtype):

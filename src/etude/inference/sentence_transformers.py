@@ -3,10 +3,9 @@
 They are followed without that library, and no code that the files name is run.
 """
 
-import json
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -16,18 +15,19 @@ from torch import Tensor, nn
 
 from etude.config.settings import validate_stored
 from etude.data.text.tokenizer import Tokenizer
-from etude.errors import ModelError
-from etude.hf.tensor_files import open_tensors
+from etude.errors import ConfigError, ModelError, suggest
+from etude.hf.download import WEIGHTS_FILE
+from etude.hf.inheritance import EMBEDDER_CONFIG, MODULES_FILE, open_module_tensors, read_json_value
 from etude.inference.pooling import POOLINGS
-from etude.utils.files import read_json
+from etude.model.networks import Inheritance, Inherited
 from etude.utils.remote_fs import is_plain_name
 
 FindFile = Callable[[str], Path | None]
 Step = Callable[[Tensor], Tensor]
 
-_MODULES_FILE = "modules.json"
-_MODEL_FILE = "config_sentence_transformers.json"
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+QUERY, DOCUMENT = "query", "document"
+_DOCUMENT_NAMES = (DOCUMENT, "passage", "corpus")
+_BODY_FILE = "sentence_bert_config.json"
 # Early releases named the body's settings after its family.
 _BODIES = ("Transformer", "BERT", "RoBERTa", "DistilBERT", "CamemBERT", "ALBERT", "XLMRoBERTa", "XLNet")
 _FAMILIES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
@@ -69,7 +69,8 @@ class SentenceModules:
 
     max_length: int | None  # None leaves it to the tokenizer
     lower_case: bool
-    prompt: str  # goes before every text
+    prompt: str  # goes before every text, unless another is asked for
+    prompts: Mapping[str, str]  # by name, such as `query`
     pools_prompt: bool
     poolings: tuple[str, ...]
     steps: tuple[Step, ...]  # from the pooled vector to the final one
@@ -77,11 +78,24 @@ class SentenceModules:
     @classmethod
     def read(cls, find: FindFile, source: str) -> "SentenceModules | None":
         """Read the modules of the model `source`, or return None if it is no sentence-transformers model."""
-        files = _Files(find, source)
+        return cls._parse(_Files.in_folder(find, source))
+
+    @classmethod
+    def inherited(cls, inheritance: Inheritance, source: str) -> "SentenceModules | None":
+        """Read them from the files that a run's network has inherited, and will export."""
+        files = inheritance.inherited.files
+        return cls._parse(
+            _Files(
+                files.get, lambda folder: inheritance.tensors().get(f"{folder}/{WEIGHTS_FILE}", {}), source
+            )
+        )
+
+    @classmethod
+    def _parse(cls, files: "_Files") -> "SentenceModules | None":
         modules = files.modules()
         if not modules:
             return None
-        overall = files.settings(_MODEL_FILE)
+        overall = files.settings(EMBEDDER_CONFIG)
         if overall.get("model_type") == "CrossEncoder":  # which scores pairs, and has no vector of its own
             return None
         body, *rest = modules
@@ -100,10 +114,15 @@ class SentenceModules:
             files.setting(int | None, settings, "max_seq_length"),
             bool(settings.get("do_lower_case")),
             prompts.get(files.setting(str | None, overall, "default_prompt_name")) or "",
+            {name: prompt for name, prompt in prompts.items() if prompt},
             bool(pooling.get("include_prompt", True)),
             _read_poolings(files, pooling),
             tuple(steps),
         )
+
+    def find_length(self, tokenizer: Tokenizer) -> int | None:
+        """Return the most tokens that it reads of a text, if it or its tokenizer says."""
+        return self.max_length or int(tokenizer.settings.get("model_max_length") or 0) or None
 
     def adapt_tokenizer(self, tokenizer: Tokenizer, length: int) -> Tokenizer:
         """Return a copy of the tokenizer that reads texts of up to `length` tokens as the library does."""
@@ -115,11 +134,22 @@ class SentenceModules:
         own.literal.encode_special_tokens = own.truncating(length).encode_special_tokens = False
         return own
 
-    def count_unpooled_tokens(self, tokenizer: Tokenizer) -> int:
+    def find_prompt(self, name: str | None) -> str:
+        """Return the prompt of this name, or the default. A model need have none for queries or documents."""
+        if name is None:
+            return self.prompt
+        if name not in (*self.prompts, QUERY, DOCUMENT):
+            raise ConfigError(
+                f"The model has no prompt {name}. {suggest(name, [*self.prompts, QUERY, DOCUMENT])}"
+            )
+        names = _DOCUMENT_NAMES if name == DOCUMENT else (name,)
+        return next((self.prompts[each] for each in names if each in self.prompts), self.prompt)
+
+    def count_unpooled_tokens(self, tokenizer: Tokenizer, prompt: str) -> int:
         """Count the first tokens of a text that the pooling leaves out, because they are the prompt's."""
-        if self.pools_prompt or not self.prompt:
+        if self.pools_prompt or not prompt:
             return 0
-        ids = tokenizer.encode(self.prompt)
+        ids = tokenizer.encode(prompt)
         return len(ids) - 1 if ids and ids[-1] in tokenizer.special_tokens else len(ids)
 
     def finish(self, pooled: Tensor) -> Tensor:
@@ -129,9 +159,39 @@ class SentenceModules:
         return pooled
 
 
+def with_modules(
+    inherited: Inherited, hidden: int, length: int, pooling: str | None, prompts: Mapping[str, Any]
+) -> Inherited:
+    """Return a model's inheritance with the files by which sentence-transformers gives a run's vectors.
+
+    Its own modules stay, if it has any. `prompts` replaces fields of the library's config.
+    """
+    files: dict[str, Any] = dict(inherited.files)
+    if not has_pooling(files.get(MODULES_FILE)):
+        paths = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
+        files |= {_BODY_FILE: {}, EMBEDDER_CONFIG: {}}
+        files[MODULES_FILE] = [
+            {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
+            for index, (kind, path) in enumerate(paths.items())
+        ]
+    if pooling:
+        flags = {flag: mode == pooling for flag, mode in _POOLING_FLAGS.items()}
+        files[f"{files[MODULES_FILE][1]['path']}/config.json"] = {"word_embedding_dimension": hidden, **flags}
+    files[_BODY_FILE] = {**files.get(_BODY_FILE, {}), "max_seq_length": length}
+    files[EMBEDDER_CONFIG] = {**files.get(EMBEDDER_CONFIG, {}), **prompts, "similarity_fn_name": "cosine"}
+    return replace(inherited, files=files)
+
+
+def has_pooling(modules: Any) -> bool:
+    """Return whether the content of a `modules.json` pools a transformer's states, as no reranker's does."""
+    return isinstance(modules, list) and any(
+        str(each.get("type")).endswith(".Pooling") for each in modules[1:2]
+    )
+
+
 def find_body_folder(find: FindFile, source: str) -> str:
     """Return the transformer's folder within the model's. Early releases used one such as `0_BERT`."""
-    modules = _Files(find, source).modules()
+    modules = _Files.in_folder(find, source).modules()
     return modules[0].path if modules and modules[0].kind in _BODIES else ""
 
 
@@ -139,37 +199,39 @@ def find_body_folder(find: FindFile, source: str) -> str:
 class _Files:
     """Reads the files of a model's modules, and words the errors."""
 
-    find: FindFile
+    read_json: Callable[[str], Any]  # gives None for a file that is not there
+    read_tensors: Callable[[str], Mapping[str, Tensor]]  # of the module in a folder
     source: str
 
+    @classmethod
+    def in_folder(cls, find: FindFile, source: str) -> "_Files":
+        @cache
+        def read_tensors(folder: str) -> dict[str, Tensor]:
+            return {name: each.read().float() for name, each in open_module_tensors(folder, find).items()}
+
+        return cls(lambda name: read_json_value(path) if (path := find(name)) else None, read_tensors, source)
+
     def modules(self) -> list[_Module]:
-        path = self.find(_MODULES_FILE)
-        if not path:
-            return []
-        try:
-            listed = json.loads(path.read_bytes())
-        except (OSError, ValueError, RecursionError) as error:
-            raise ModelError(f"Cannot read {path}: {error}.") from None
-        modules: list[_Module] = validate_stored(list[_Module], listed, str(path))
+        where = f"{self.source}: {MODULES_FILE}"
+        modules: list[_Module] = validate_stored(list[_Module], self.read_json(MODULES_FILE) or [], where)
         if any(module.path and not is_plain_name(module.path) for module in modules):
-            raise ModelError(f"{path} names a folder outside its own.")
+            raise ModelError(f"{where} names a folder outside its own.")
         return modules
 
     def settings(self, name: str, required: bool = False) -> dict[str, Any]:
-        path = self.find(name)
-        if required and not path:
+        value = self.read_json(name)
+        if required and value is None:
             raise self.unsupported(f"it lacks {name}")
-        return read_json(path, ModelError) if path else {}
+        return dict(validate_stored(dict[str, Any], value or {}, f"{self.source}: {name}"))
 
     def setting(self, kind: Any, settings: dict[str, Any], key: str) -> Any:
         return validate_stored(kind, settings.get(key), f"{self.source}: {key}")
 
-    def weights(self, module: _Module, *required: str) -> dict[str, Tensor]:
-        path = next(filter(None, (self.find(module.file(name)) for name in _WEIGHT_FILES)), None)
-        weights = {name: tensor.read().float() for name, tensor in open_tensors(path).items()} if path else {}
-        if missing := [name for name in required if name not in weights]:
+    def weights(self, module: _Module, *required: str) -> Callable[[Tensor], dict[str, Tensor]]:
+        """Return a function that gives the module's weights as they are now, fit to multiply a tensor."""
+        if missing := [name for name in required if name not in self.read_tensors(module.path)]:
             raise self.unsupported(f"{module.path} lacks the weights of {missing[0]}")
-        return weights
+        return lambda like: {name: each.to(like) for name, each in self.read_tensors(module.path).items()}
 
     def unsupported(self, reason: str) -> ModelError:
         return ModelError(
@@ -213,22 +275,23 @@ def _build_step(files: _Files, module: _Module) -> Step:
         return partial(F.normalize, dim=-1)
     if module.kind == "LayerNorm":
         weights = files.weights(module, "norm.weight", "norm.bias")
-        scale, shift = weights["norm.weight"], weights["norm.bias"]
-        return partial(F.layer_norm, normalized_shape=scale.shape, weight=scale, bias=shift)
+        return lambda x: F.layer_norm(x, x.shape[-1:], weights(x)["norm.weight"], weights(x)["norm.bias"])
     if module.kind == "Dense":
         return _build_dense(files, module, settings)
     raise files.unsupported(f"it has a module of the type {module.type}")
 
 
 def _build_dense(files: _Files, module: _Module, settings: dict[str, Any]) -> Step:
-    weights = files.weights(module, "linear.weight")
+    read_weights = files.weights(module, "linear.weight")
     named = files.setting(str | None, settings, "activation_function") or "torch.nn.Tanh"
     name = named.rpartition(".")[2]
     if not named.startswith("torch.nn.") or name not in _ACTIVATIONS:
         raise files.unsupported(f"{module.path} has the activation {named}")
-    activation, residual = getattr(nn, name)(), weights.get("residual.weight")
+    activation = getattr(nn, name)()
 
     def dense(vectors: Tensor) -> Tensor:
+        weights = read_weights(vectors)
+        residual = weights.get("residual.weight")
         result: Tensor = activation(F.linear(vectors, weights["linear.weight"], weights.get("linear.bias")))
         if not settings.get("use_residual"):
             return result

@@ -38,6 +38,14 @@ class AudioInput(ModelInput):
     clip_lengths: Tensor  # [clips], in frames
 
 
+@dataclass(frozen=True, kw_only=True)
+class WaveInput(ModelInput):
+    """A batch of waveforms. Its `tokens` are their samples, and its layout is of the frames made from those."""
+
+    samples: list[int]  # of each clip
+    masked: Tensor | None = None  # [frames]: those to hide in training
+
+
 class ModelOutput(NamedTuple):
     """What a backbone returns for a `ModelInput`."""
 

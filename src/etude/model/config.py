@@ -11,7 +11,16 @@ from etude.utils.formatting import format_count
 
 # The kinds of heads: see `etude.tasks`.
 CLASSIFICATION, CHOICE, REWARD, TAGGING = "classification", "choice", "reward", "tagging"
+QA, SEQ2SEQ, CTC, SPEECH_SEQ2SEQ = "qa", "seq2seq", "ctc", "speech_seq2seq"
 SCORING_KINDS = (CHOICE, REWARD)  # their one output is a score, which only compares with others
+# The kinds of bodies that a head can be put on, as messages call them.
+ENCODER, DECODER, ENCODER_DECODER = "an encoder", "a decoder", "an encoder-decoder"
+SPEECH_ENCODER, WAVE_ENCODER, SPEECH_DECODER = (
+    "a speech encoder of Etude's",
+    "a wav2vec2 model",
+    "a Whisper model",
+)
+WAVE = "wave"  # the `features` of a model that makes its own from the waveform
 MIX = "mix"  # for `layer`: a learned mixture of all the layers
 LINEAR_BINS = 1025  # the frequencies in a frame of a linear spectrogram
 
@@ -41,6 +50,9 @@ class TaskConfig:
     thresholds: tuple[float, ...] = ()  # the probability above which each of several labels is chosen
     answers_from: int = 0  # the number that its training data gave to a question's first choice
     segment_columns: tuple[str, ...] | None = None  # of a speech model: as data.segment_columns gave them
+    max_answer_tokens: int | None = None  # the longest span that it points at
+    abstains: bool = False  # whether it was trained on questions that have no answer
+    prefix: str = ""  # what goes before each source text
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -70,6 +82,7 @@ class TransformerConfig:
     ffn: int
 
     causal: bool = True
+    decoder_layers: int = 0  # of an encoder-decoder, whose `layers` are those of its encoder
     norm: Literal["layer", "rms", "offset_rms"] = "layer"  # the last multiplies by one plus its weight
     # On each branch's input, its output or both, with a final norm; or on each sum with the residual.
     norm_place: Literal["input", "output", "both", "sum"] = "input"
@@ -139,6 +152,19 @@ class TransformerConfig:
     def audio(self) -> bool:
         """Whether it is a speech model, which reads frames of features in place of token ids."""
         return self.features is not None
+
+    @property
+    def body(self) -> str:
+        """The kind of body that it is, which decides the tasks that it can learn."""
+        if self.audio:
+            return (
+                SPEECH_DECODER
+                if self.decoder_layers
+                else WAVE_ENCODER
+                if self.features == WAVE
+                else SPEECH_ENCODER
+            )
+        return ENCODER_DECODER if self.decoder_layers else DECODER if self.causal else ENCODER
 
     @property
     def frame_dim(self) -> int:

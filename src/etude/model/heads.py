@@ -9,7 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from etude.model.backbone import AudioInput, ModelInput
-from etude.model.config import CHOICE, CLASSIFICATION, MIX, REWARD, TAGGING, TaskConfig, TransformerConfig
+from etude.model.config import (
+    CHOICE,
+    CLASSIFICATION,
+    CTC,
+    MIX,
+    QA,
+    REWARD,
+    TAGGING,
+    TaskConfig,
+    TransformerConfig,
+)
 from etude.model.layers import ACTIVATIONS, Dropout, Linear, OutputLayer, make_norm, optional_norm
 from etude.model.layout import select
 from etude.model.networks import HeadOutput, NativeNetwork, Network
@@ -119,6 +129,26 @@ class Tagger(_NativeTaskNetwork):
 
     def __init__(self, architecture: TransformerConfig) -> None:
         super().__init__(architecture, pools=architecture.normed_pooler, plain=False)
+
+
+class Answerer(Tagger):
+    """Scores each token as the start of the answer to a question, and as its end."""
+
+    kind = QA
+
+
+class Transcriber(Tagger):
+    """Gives each frame of a speech encoder a character or a blank, for CTC."""
+
+    kind = CTC
+
+
+class WaveEncoder(TaskNetwork, ABC):
+    """A `Transcriber` that makes its own frames, from a `WaveInput`."""
+
+    @abstractmethod
+    def count_frames(self, samples: int) -> int:
+        """Return the number of frames that it makes of this many samples."""
 
 
 class AcousticModel(NativeNetwork):

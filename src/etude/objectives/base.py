@@ -58,6 +58,14 @@ class Output(NamedTuple):
     tallies: Tensors = _NONE  # sums of any fixed shape, for `metrics`
     carried: Tensors = _NONE  # [rows, ...] for the next step, kept only if this one is not skipped
     answers: Sequence[Mapping[str, Any]] = ()  # if it `predicts` and is not training: one for each example
+    features: Tensors = _NONE  # if it is `Contrastive`: what `compare` needs of these examples
+
+
+class HeldOutScores(NamedTuple):
+    """The result of `EvaluationHooks.score_held_out`, which is the same on every rank."""
+
+    tallies: Tensors = _NONE  # [examples, ...] on the host, which add to those of `forward`
+    answers: Sequence[Mapping[str, Any]] = ()  # one for each example, if it `predicts` by these
 
 
 class Precision(NamedTuple):
@@ -146,6 +154,13 @@ class EvaluationHooks:
     def details(self, tallies: Tensors) -> dict[str, Any]:
         """Return what a split's tallies show that is no single number, in values that JSON can hold."""
         return {}
+
+    def score_held_out(self, examples: Sequence[Any]) -> HeldOutScores:
+        """Score one source's held-out examples in ways that `forward` cannot, as by generating answers.
+
+        This runs on every rank, without gradients or dropout, and `map_batches` divides work among them.
+        """
+        return HeldOutScores()
 
     def examine(self) -> EvalResult:
         """Return results that take passes of their own.
@@ -280,6 +295,18 @@ class OnPolicy(Protocol):
 
         This runs on every rank, without gradients or dropout, and `map_batches` divides work among them.
         """
+
+
+@runtime_checkable
+class Contrastive(Protocol):
+    """An objective whose loss compares the examples of a global batch with each other.
+
+    Its `forward` gives only `features`. The trainer joins those of all micro-batches and ranks along their
+    first dimension, so the loss and its gradients depend on neither.
+    """
+
+    def compare(self, features: Tensors) -> Output:
+        """Return the loss terms and tallies of a whole global batch. This must use no weights."""
 
 
 @runtime_checkable

@@ -39,6 +39,7 @@ from etude.model.networks import (
     Network,
 )
 from etude.ops.cross_entropy import TokenLoss
+from etude.tasks.registry import TASKS, find_task, network_class
 from etude.utils.files import is_run_folder
 from etude.utils.rng import Stream
 
@@ -211,11 +212,25 @@ class Setup:
 
     def main_network(self, kind: type[NativeNetwork], task: TaskConfig | None = None) -> Any:
         """Build the run's model: a new one, or `model.pretrained`, which may come as an `HFModel` instead."""
+        name = task.kind if task else kind.kind
+        if task and not find_task(name, self.architecture):
+            wanted, model = (
+                TASKS[name],
+                "model.pretrained" if self.pretrained else "a new model of this recipe",
+            )
+            raise ConfigError(
+                f"A {wanted.title} starts from {' or '.join(wanted.bodies)}, but {model} is "
+                f"{self.architecture.body}."
+            )
         if self.pretrained is None:
             return self.new_network(kind, architecture=replace(self.architecture, task=task))
-        network = self.pretrained.network(kind.kind, self.corpus.tokenizer, self.stream.fork("init"), task)
+        network = self.pretrained.network(name, self.corpus.tokenizer, self.stream.fork("init"), task)
         _freeze_or_add_lora(network, self)
         return network
+
+    def task_network(self, task: TaskConfig) -> Any:
+        """Build the run's model with the head of a registered task."""
+        return self.main_network(network_class(task.kind, self.architecture), task)
 
     def saved_network(self, name: str, kind: type[NetworkT]) -> NetworkT:
         """Load another MODEL, such as one that the objective's options name."""

@@ -34,7 +34,7 @@ from etude.hf.peft.config import OWN_FILE, POSITIONS, QUANTIZE
 from etude.hf.peft.export_adapter import LORA_FOLDER
 from etude.hf.task_config import read_task_config
 from etude.hf.tensor_files import LazyTensor, open_tensors, open_weights
-from etude.model.config import CHOICE, REWARD
+from etude.model.config import REWARD
 from etude.objectives.base import Objective
 from etude.objectives.registry import BUILT_IN
 from etude.reporting.redaction import PathShortener, hide_home, hide_secrets
@@ -42,6 +42,7 @@ from etude.reporting.wording import EARLY_ENDS
 from etude.runs.checkpoint import Checkpoint
 from etude.runs.record import RunRecord
 from etude.runs.run_folder import RunFolder
+from etude.tasks.base import Task
 from etude.tasks.registry import find_task
 from etude.training.metrics import prefix_keys
 from etude.training.state import Progress
@@ -122,14 +123,15 @@ class _SavedModel:
         read_config = read_backend_config if why_not_native(config) else FAMILIES[self.model_type].read_config
         self.architecture, self.task = read_config(config), read_task_config(config)
         self.kind = "headless" if is_headless(config) else read_kind(config)
-        self.is_multiple_choice = self.kind == CHOICE
         self.is_reward_model = self.kind == REWARD
         self.chats = self.is_reward_model and _is_tuned_on_chat(folder)
         self.has_cloze_pattern = (folder / "etude_cloze.json").is_file()
 
         self.title, self.pipeline = _KINDS.get(self.kind, ("text encoder", "feature-extraction"))
+        self.usage, self.has_labels = Task.usage, False
         if registered := find_task(self.kind, self.architecture):
-            self.title, self.pipeline = registered.title, registered.hub_task
+            self.title, self.pipeline, self.usage = registered.title, registered.hub_task, registered.usage
+            self.has_labels = registered.outputs is None
         if self.task and self.task.problem == "regression":
             self.title = self.title.replace("classifier", "regression model")
 

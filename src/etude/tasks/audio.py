@@ -25,6 +25,7 @@ from etude.data.io.columns import ColumnChoice
 from etude.data.io.downloads import command_cache
 from etude.data.io.rows import Row
 from etude.data.text.tokenizer import Tokenizer
+from etude.model.config import SPEECH_ENCODER
 from etude.model.heads import AudioClassifier, label_scores
 from etude.model.networks import Network
 from etude.tasks.base import Answer, Pipeline, TableSample, in_row_order, map_by_length
@@ -156,6 +157,7 @@ AUDIO_CLASSIFICATION = replace(
     reader=LabelledAudioBuilder,
     head=AudioClassifier,
     pipeline=build_pipeline,
+    bodies=(SPEECH_ENCODER,),
     title="speech classifier",
     hub_task="audio-classification",
 )

@@ -21,7 +21,7 @@ from etude.data.labelled.dataset import RowDatasetBuilder
 from etude.data.text.encode import EncodedText, encode_texts
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import DataError, ModelError
-from etude.model.config import TaskConfig
+from etude.model.config import DECODER, ENCODER, TaskConfig
 from etude.model.heads import TaskNetwork
 from etude.model.networks import NativeNetwork
 from etude.tasks.replicas import count_replicas, map_batches
@@ -187,6 +187,7 @@ class TableSample(NamedTuple):
     rows: Sequence[Row]
     text: ColumnChoice  # for a speech model, the column of recordings
     choices: ColumnChoice
+    language: str | None = None  # of recordings, if the user named it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -196,14 +197,21 @@ class Task:
     What a particular model learned, such as its labels, is in its `TaskConfig`.
     """
 
+    kind: str  # by which a model's `TaskConfig` and its network name it
     reader: type[RowDatasetBuilder[Any]]  # turns the rows of a run's data into records
-    head: type[NativeNetwork]  # Etude's network for it. The transformers backend loads `stock_class` instead.
+    head: type[NativeNetwork] | None  # Etude's own network for it, if there is one
     stock_class: str  # how the name of its class in `transformers` ends
     metrics: Callable[[Mapping[str, Tensor], TaskConfig], dict[str, float]]  # from summed tallies
     pipeline: Callable[[Any, Tokenizer, TableSample], Pipeline[Answer]]  # predicts with a network of its kind
     title: str  # what a model card calls the model
     hub_task: str  # its `pipeline_tag` on the Hugging Face hub
     peft_task: str | None = None  # its `task_type` in `peft`
+    bodies: tuple[str, ...] = (ENCODER, DECODER)  # the kinds of models that can learn it
+    model_types: tuple[str, ...] = ()  # the architectures that Etude runs for this task and no other
+    outputs: tuple[str, ...] | None = (
+        None  # the names of its head's outputs, unless those are the data's labels
+    )
+    usage: str = 'outputs = model(**tokenizer("The", return_tensors="pt"))'  # for a model card
     per_token: bool = False  # whether the head has an output for each token, and not one for the row
     reads_pairs: bool = False  # whether each input is a pair of texts, however many text columns there are
 

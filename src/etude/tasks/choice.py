@@ -262,11 +262,14 @@ def choice_answer(scores: Tensor, question: Question) -> Answer:
 
 
 MULTIPLE_CHOICE = Task(
+    kind=Chooser.kind,
     reader=ChoiceDatasetBuilder,
     head=Chooser,
     stock_class="ForMultipleChoice",
     metrics=lambda tallies, task: {"accuracy": safe_divide(*tallies["right"].tolist())},
     pipeline=build_pipeline,
+    outputs=("score",),
+    usage="",  # it takes a row for each choice
     title="multiple-choice model",
     hub_task="multiple-choice",
     reads_pairs=True,

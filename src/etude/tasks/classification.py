@@ -142,6 +142,7 @@ def threshold_logits(task: TaskConfig) -> Tensor:
 
 
 TEXT_CLASSIFICATION = Task(
+    kind=Classifier.kind,
     reader=LabelledTextBuilder,
     head=Classifier,
     stock_class="ForSequenceClassification",

@@ -69,6 +69,11 @@ def count_replicas() -> int:
     return replicas.world_size // replicas.ranks_each
 
 
+def replicas_share_weights() -> bool:
+    """Return whether several replicas must all make the same passes, as under FSDP."""
+    return (_replicas.get() or Replicas()).share_weights and count_replicas() > 1
+
+
 def is_filler() -> bool:
     """Return whether the pass under way only repeats another replica's, so that its result is dropped."""
     return _is_filler.get()
@@ -133,7 +138,7 @@ def in_lockstep(entry: torch.nn.Module, idle_pass: Callable[[], object]) -> Iter
     `idle_pass` for each one that another still makes.
     """
     replicas = _replicas.get() or Replicas()
-    if not replicas.share_weights or count_replicas() == 1:
+    if not replicas_share_weights():
         yield
         return
 

@@ -284,11 +284,13 @@ def _metrics(tallies: Mapping[str, Tensor], task: TaskConfig) -> dict[str, float
 
 
 REWARD_MODELLING = Task(
+    kind=RewardModel.kind,
     reader=RewardDatasetBuilder,
     head=RewardModel,
     stock_class="ForSequenceClassification",
     metrics=_metrics,
     pipeline=build_reward_pipeline,
+    outputs=("score",),
     title="reward model",
     hub_task="text-classification",
     peft_task="SEQ_CLS",

@@ -427,6 +427,7 @@ def entity_metrics(tallies: Mapping[str, Tensor]) -> dict[str, float]:
 
 
 TOKEN_CLASSIFICATION = Task(
+    kind=Tagger.kind,
     reader=TaggedDatasetBuilder,
     head=Tagger,
     stock_class="ForTokenClassification",

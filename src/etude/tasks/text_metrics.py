@@ -33,11 +33,11 @@ def text_tallies(answers: Sequence[str], references: Sequence[Sequence[str]]) ->
     answers = list(map(_normalize, answers))
     references = [list(map(_normalize, own)) for own in references]
     rows, rouge = list(zip(answers, references, strict=True)), _rouge_scorer()
-    spaced = [list(map(_space_out, own)) for own in references]
+    spaced = [list(map(space_out, own)) for own in references]
     tallies = {
         "exact_match": [(any(is_exact_match(answer, each) for each in own), 1) for answer, own in rows],
         "rouge_l": [(rouge.score_multi(own, answer)["rougeL"].fmeasure, 1) for answer, own in rows],
-        "bleu": _corpus_statistics("bleu", list(map(_space_out, answers)), spaced),
+        "bleu": _corpus_statistics("bleu", list(map(space_out, answers)), spaced),
         "chrf": _corpus_statistics("chrf", answers, references),
     }
     return {name: np.array(values, np.float64) for name, values in tallies.items()}
@@ -72,10 +72,11 @@ def _rouge_scorer() -> Any:
 
 def _split_words(text: str) -> list[str]:
     """Split ASCII as rouge-score does, and keep the letters of other scripts, which it would drop."""
-    return _WORD.findall(_space_out(text.lower()))
+    return _WORD.findall(space_out(text.lower()))
 
 
-def _space_out(text: str) -> str:
+def space_out(text: str) -> str:
+    """Put spaces around each character of the scripts that have none between their words."""
     return _OWN_TOKEN.sub(r" \g<0> ", text)
 
 

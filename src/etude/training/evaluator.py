@@ -20,8 +20,17 @@ from etude.evaluation.perplexity import to_perplexity
 from etude.evaluation.result import EvalResult
 from etude.inference.generate import Sampling, generate, start_sequences
 from etude.inference.model import Model
-from etude.objectives.base import Calibrated, HasBaseline, Objective, OnPolicy
+from etude.objectives.base import (
+    Calibrated,
+    Contrastive,
+    HasBaseline,
+    HeldOutScores,
+    Objective,
+    OnPolicy,
+    Tensors,
+)
 from etude.training.gradient_accumulation import Forward, MicroBatcher, forward_micro_batch
+from etude.training.gradient_cache import compare_globally
 from etude.training.metrics import (
     DeviceSums,
     Jackknife,
@@ -31,7 +40,7 @@ from etude.training.metrics import (
     score_answers,
 )
 from etude.training.micro_batch_size import MicroBatchSizer
-from etude.training.rollout import roll_out
+from etude.training.rollout import roll_out, score_held_out
 from etude.training.state import Carry, TrainState
 from etude.utils.logging import report_progress, silenced
 from etude.utils.rng import HELD_OUT_STREAM
@@ -131,9 +140,14 @@ class Evaluator:
             if isinstance(self._objective, OnPolicy):
                 positions = range(len(examples))[:most]
                 examples = roll_out(self._model, self._state, examples, positions, HELD_OUT_STREAM).examples
-            score = partial(self._score_source, forward, examples, most)
+            scores = HeldOutScores()
+            if forward is self._objective:
+                scores = score_held_out(self._model, self._state, examples, most)
+            score = partial(self._score_source, forward, examples, most, scores.tallies)
             by_source[name], local = self._sizer.retry_on_oom(self._progress.step + 0.5, score, self._discard)
-            if self._objective.predicts:
+            if scores.answers:
+                predictions += scores.answers
+            elif self._objective.predicts:
                 gathered = self._context.all_gather([(at, to_json_line(row)) for at, row in local.items()])
                 lines = {position: line for part in gathered for position, line in part}
                 predictions += [json.loads(lines[position]) for position in sorted(lines)]
@@ -142,9 +156,14 @@ class Evaluator:
         return by_source, predictions
 
     def _score_source(
-        self, forward: Forward, examples: Sequence[Any], most: int | None, micro_batch_size: int
+        self,
+        forward: Forward,
+        examples: Sequence[Any],
+        most: int | None,
+        tallies: Tensors,
+        micro_batch_size: int,
     ) -> tuple[Jackknife, dict[int, Any]]:
-        """Return one source's sums, and this rank's predictions by the example's position."""
+        """Return one source's sums, with each example's `tallies`, and this rank's predictions by position."""
         objective, context, batch_size = self._objective, self._context, self._config.train.batch_size
         order: Sequence[int] = range(len(examples))[:most]
         # Spreads are found between batches, and would be far too wide for rows that are sorted by label.
@@ -158,11 +177,19 @@ class Evaluator:
         for done, start in enumerate(starts, 1):
             positions, sums = order[start : start + batch_size], DeviceSums()
             batch = batcher.split(examples, positions, micro_batch_size, HELD_OUT_STREAM)
+            features, dtype = dict[int, Tensors](), self._state.scoring_dtype
             for micro in batch.micro_batches:
-                output = forward_micro_batch(forward, self._state, micro, carry, sums)
+                output = forward_micro_batch(forward, self._state, micro, carry, sums, dtype)
                 predictions.update(zip((positions[row] for row in micro.rows), output.answers, strict=False))
+                features |= {micro.rows.start: output.features} if micro.rows else {}
+            if isinstance(objective, Contrastive):
+                compare_globally(objective, context, features, sums)
             carry.end_step(keep=True)
-            jackknife.add(replace(sums.all_reduce(context, batch.counts)[0], tokens=batch.tokens))
+            total = replace(sums.all_reduce(context, batch.counts)[0], tokens=batch.tokens)
+            total.tallies |= {
+                name: each[list(positions)].double().sum(dim=0) for name, each in tallies.items()
+            }
+            jackknife.add(total)
             if forward is objective:  # a baseline runs no network, and is soon done
                 report_progress("Evaluating", done, len(starts))
         return jackknife, predictions

@@ -10,13 +10,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from etude.data.sampler import Feed
 from etude.distributed.context import DistributedContext
 from etude.distributed.context_parallel import context_parallel
 from etude.distributed.device import seed_generators
 from etude.distributed.parallelize import ParallelModel
-from etude.objectives.base import Batch, Objective, Output, Tensors
+from etude.objectives.base import Batch, Contrastive, Objective, Output, Tensors
+from etude.training.gradient_cache import GradientCache
 from etude.training.metrics import DeviceSums, Stopwatch, term_counts, term_weight
 from etude.training.state import Carry, TrainState
 from etude.utils.rng import Stream
@@ -108,18 +110,28 @@ def accumulate_gradients(
     """Run each micro-batch forward and backward, and return the sums of their loss terms and metrics."""
     objective, context, sums = state.objective, state.context, DeviceSums()
     scale = state.loss_scale.value * model.loss_factor
+
+    def weigh(terms: Tensors, weight: float = 1.0) -> list[Tensor]:
+        return [
+            term * (weight * scale * term_weight(objective, name) / (batch.counts[name] or 1))
+            for name, term in terms.items()
+        ]
+
+    cache = GradientCache(objective, context, sums, weigh) if isinstance(objective, Contrastive) else None
+    if cache:
+        with torch.no_grad(), stopwatch.on_device("forward"):
+            for index, micro in list(enumerate(batch.micro_batches))[1:]:
+                _seed_dropout(state, micro, index)
+                output = forward_micro_batch(objective, state, micro, carry, DeviceSums(), state.dtype)
+                cache.add(micro.rows, output.features)
     for index, micro in enumerate(batch.micro_batches):
-        # Dropout is a function of the step and the rows, not of what was drawn before.
-        dropout = Stream(state.config.seed).fork("noise", state.progress.step + 1, micro.rows.start, index)
-        seed_generators(dropout.key, context.device)
+        _seed_dropout(state, micro, index)
         with model.gradient_sync(last=index == len(batch.micro_batches) - 1):
             with stopwatch.on_device("forward"):
-                output = forward_micro_batch(model.module, state, micro, carry, sums)
-                factors = {
-                    name: micro.weight * scale * term_weight(objective, name) / (count or 1)
-                    for name, count in batch.counts.items()
-                }
-                loss = torch.stack([term * factors[name] for name, term in output.terms.items()]).sum()
+                output = forward_micro_batch(model.module, state, micro, carry, sums, state.dtype)
+                losses = weigh(output.terms, micro.weight)
+                losses += cache.stand_in_losses(micro.rows, output.features) if cache else []
+                loss = torch.stack(losses).sum()
             context.beat()
             with stopwatch.on_device("backward"), context_parallel(context):  # which may repeat a pass
                 loss.backward()
@@ -127,11 +139,17 @@ def accumulate_gradients(
     return sums
 
 
+def _seed_dropout(state: TrainState, micro: MicroBatch, index: int) -> None:
+    """Make dropout a function of the step and the rows, and not of what was drawn before."""
+    dropout = Stream(state.config.seed).fork("noise", state.progress.step + 1, micro.rows.start, index)
+    seed_generators(dropout.key, state.context.device)
+
+
 def forward_micro_batch(
-    forward: Forward, state: TrainState, micro: MicroBatch, carry: Carry, sums: DeviceSums
+    forward: Forward, state: TrainState, micro: MicroBatch, carry: Carry, sums: DeviceSums, dtype: torch.dtype
 ) -> Output:
-    """Run one forward pass under autocast, and add its output to `sums` and `carry`."""
-    device, dtype = state.context.device, state.dtype if torch.is_grad_enabled() else state.scoring_dtype
+    """Run one forward pass under autocast to `dtype`, and add its output to `sums` and `carry`."""
+    device = state.context.device
     state.context.beat()
     with context_parallel(state.context), torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
         output = forward(micro.batch.to(device), carry.read(micro.rows))

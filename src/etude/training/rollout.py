@@ -8,7 +8,7 @@ import torch
 from etude.data.sampler import Feed
 from etude.distributed.data_parallel import data_parallel, rank_zero_fails_first
 from etude.distributed.parallelize import ParallelModel
-from etude.objectives.base import OnPolicy, Rollout
+from etude.objectives.base import HeldOutScores, Objective, OnPolicy, Rollout
 from etude.training.state import TrainState
 from etude.utils.rng import Stream
 
@@ -46,3 +46,15 @@ def roll_out(
     prompts, streams = [examples[at] for at in positions], [stream.fork("example", at) for at in positions]
     dtype = state.dtype if objective.training else state.scoring_dtype
     return call_on_replicas(model, state, objective.roll_out, prompts, streams, dtype, objective.training)
+
+
+def score_held_out(
+    model: ParallelModel, state: TrainState, examples: Sequence[Any], most: int | None
+) -> HeldOutScores:
+    """Return what the objective's own passes find of the first `most` examples of a held-out source."""
+    objective, dtype = state.objective, state.scoring_dtype
+    if type(objective).score_held_out is Objective.score_held_out:
+        return HeldOutScores()
+    chosen = [examples[at] for at in range(len(examples))[:most]]
+    with torch.autocast(state.context.device.type, dtype, enabled=dtype != torch.float32):
+        return call_on_replicas(model, state, objective.score_held_out, chosen)

@@ -62,10 +62,10 @@ def write_text(path: Path, text: str, writer: str = "") -> None:
         scratch.write_bytes(text.encode())
 
 
-def write_files(folder: Path, files: Mapping[str, str]) -> None:
-    """Write texts by file name, not atomically, as into the scratch folder of `atomic_folder`."""
+def write_files(folder: Path, files: Mapping[str, str | bytes]) -> None:
+    """Write texts or bytes by file name, not atomically, as into the scratch folder of `atomic_folder`."""
     for name, text in files.items():
-        (folder / name).write_bytes(text.encode())
+        (folder / name).write_bytes(text.encode() if isinstance(text, str) else text)
 
 
 @contextmanager

@@ -17,7 +17,7 @@ Direction = Literal["lower", "higher", "neither"] | float
 
 _STANDARD: dict[Direction, re.Pattern[str]] = {
     "higher": re.compile(
-        r"(^|_)(accuracy|f1|precision|recall|auc|pearson|spearman|r2|exact_match|mrr|ndcg|bleu|chrf)$"
+        r"(^|_)(accuracy|f1|precision|recall|auc|pearson|spearman|r2|exact_match|mrr|ndcg|bleu|chrf|rouge_l)(_at_\d+)?$"
     ),
     "lower": re.compile(r"(^|_)((log)?loss|perplexity|bits_per_[a-z]+|r?mse|mae|error(_rate)?|wer|cer)$"),
 }

@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from etude.data.chat.messages import Conversation
 from etude.hf.download import GENERATION_FILE
 from etude.inference.generate import Sampling, count_unread_tokens, find_plain_texts, generate, stream
 from etude.inference.model import Model
+from etude.inference.seq2seq import answer_prompts
 from etude.inference.sequences import Filling, has_blanks
 from etude.utils.logging import logger
 from etude.workflows.multiprocess import ModelOptions, Ranks, open_ranks
@@ -21,10 +23,39 @@ from etude.workflows.multiprocess import ModelOptions, Ranks, open_ranks
 @contextmanager
 def open_generator(
     name: str, sampling: Sampling, tensor: int, quantize: str | None, precision: str
-) -> Iterator["TextGenerator"]:
+) -> Iterator["Generator"]:
     """Load a model over `tensor` ranks, and yield a generator that samples from it."""
     with open_ranks(ModelOptions(tensor, tensor, quantize, precision)) as ranks:
-        yield TextGenerator(ranks, ranks.load(name), sampling)
+        model = ranks.load(name)
+        yield (
+            TargetGenerator(model, sampling)
+            if model.text_to_text_model
+            else TextGenerator(ranks, model, sampling)
+        )
+
+
+class TargetGenerator:
+    """Has the methods of `TextGenerator` for an encoder-decoder, which runs on one rank and has no chat."""
+
+    def __init__(self, model: Model, sampling: Sampling) -> None:
+        assert model.text_to_text_model
+        self._answer = partial(answer_prompts, model.text_to_text_model, model.tokenizer, sampling=sampling)
+
+    def results(self, prompts: Sequence[Prompt]) -> Iterator[dict[str, Any]]:
+        """Yield each prompt's samples in turn."""
+        return ({"text": text} for text in self._answer(prompts))
+
+    def stream(self, prompt: Prompt) -> Iterator[str]:
+        """Yield one answer whole, since a beam search knows no word for sure before its last."""
+        return iter(self._answer([prompt]))
+
+    def prefixes(self, prompts: Sequence[Prompt]) -> list[str]:
+        """Return nothing for each prompt, since an answer does not continue it."""
+        return [""] * len(prompts)
+
+    def uses_chat_template(self, prompts: Sequence[Prompt]) -> bool:
+        """Return False."""
+        return False
 
 
 class TextGenerator:
@@ -72,6 +103,9 @@ class TextGenerator:
         agreed = [prompt if isinstance(prompt, str) else Conversation(**prompt) for prompt in plain]
         self._ranks.call_workers(_follow_generation, agreed, Sampling(**options))
         return agreed, Sampling(**options)
+
+
+Generator = TextGenerator | TargetGenerator
 
 
 @torch.inference_mode()

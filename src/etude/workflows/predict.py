@@ -23,7 +23,7 @@ from etude.data.labelled.conll import is_conll, read_conll
 from etude.errors import DataError
 from etude.evaluation.rows import count_unknown_inputs
 from etude.inference.model import Model
-from etude.tasks.base import Answer, Pipeline, run_pipeline, sample_rows
+from etude.tasks.base import Answer, Pipeline, TableSample, run_pipeline, sample_rows
 from etude.tasks.replicas import require_same_input
 from etude.utils.files import expand_user
 from etude.utils.logging import logger, report_progress
@@ -39,6 +39,7 @@ def predict(
     text_column: Columns,
     choice_column: Columns,
     audio_column: str | None,
+    language: str | None,
     encoding: str | None,
     running: ModelOptions,
     on_result: Callable[[dict[str, Any]], None] | None = None,
@@ -71,15 +72,15 @@ def predict(
         output = ranks.own_output(output, check_output)
         rows = InputRows(file, text, encoding)
         model = ranks.load(name)
-        build = partial(_build_predictor, text, ColumnChoice(choice_column, "--choice-column"))
+        build = partial(_build_predictor, text, ColumnChoice(choice_column, "--choice-column"), language)
         ranks.call_workers(run_over_rows, build, rows, exhaust)
         run_over_rows(model, build, rows, write)
 
 
 def _build_predictor(
-    text: ColumnChoice, choices: ColumnChoice, model: Model, sample: Sequence[Row]
+    text: ColumnChoice, choices: ColumnChoice, language: str | None, model: Model, sample: Sequence[Row]
 ) -> Pipeline[Answer]:
-    return model.predictor(sample, text, choices)
+    return model.predictor(TableSample(sample, text, choices, language))
 
 
 def run_over_rows(

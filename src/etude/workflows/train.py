@@ -36,6 +36,7 @@ from etude.distributed.parallelize import check_device_support
 from etude.distributed.watchdog import RecoverableError
 from etude.errors import ConfigError, InputError
 from etude.inference.model import Model
+from etude.model.config import WAVE
 from etude.objectives.base import Objective
 from etude.ops.storage import check_nf4_extra
 from etude.reporting.html.run_page import ReportFile
@@ -381,6 +382,7 @@ def describe_data(objective: Objective[Any, Any]) -> str:
     corpus, architecture = objective.setup.corpus, objective.setup.architecture
     audio = input_features(architecture) if architecture.audio else None
     reads = f"{audio.width} {audio.kind} features" if audio else f"vocabulary {corpus.tokenizer.vocab_size:,}"
+    reads = "as waveforms" if architecture.features == WAVE else reads
     return f"{corpus.headline()}, {reads}"
 
 

@@ -12,6 +12,7 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from itertools import accumulate, pairwise
@@ -38,6 +39,7 @@ from etude.data.io.downloads import fetch_each, fetch_optional, resolve_url, res
 from etude.data.io.rows import RECORDING, Row, is_blank, normalize_name, parse_number, quote_value
 from etude.data.io.tables import read_table_or_lines
 from etude.errors import DataError
+from etude.model.config import WAVE
 from etude.utils.files import display_path, read_json, write_json, write_text
 from etude.utils.logging import quote_data, report_progress
 from etude.utils.urls import is_url, split_url, strip_credentials
@@ -79,6 +81,8 @@ class Clip(NamedTuple):
         """Raise unless a model with these features can read the clip. A .npy replaces the filter bank."""
         if not self.info.bands and features.kind == PRECOMPUTED:
             raise DataError(f"{self.file.name} is a recording, but the model reads precomputed features.")
+        if self.info.bands and features.kind == WAVE:
+            raise DataError(f"{self.file.name} has precomputed features, but the model reads recordings.")
         if self.info.bands not in (0, features.bands):
             raise DataError(
                 f"{self.file.name} has shape [{self.info.samples}, {self.info.bands}], "
@@ -345,6 +349,26 @@ def _parse_seconds(row: Row, column: str) -> float | None:
     return number / 1000 if normalize_name(column).rstrip(")]").endswith("ms") else number
 
 
+@contextmanager
+def _still_readable(clip: Clip) -> Iterator[None]:
+    try:
+        yield
+    except BadAudioError as error:
+        remedy = "If it has only moved, the run resumes with the new path."
+        raise DataError(f"{clip.file.name} is now {error}. {remedy}") from None
+
+
+def read_waves(clips: Sequence[Clip]) -> list[Frames]:
+    """Return each whole clip as mono at 16 kHz, with exactly as many samples as its `info` says."""
+
+    def read(clip: Clip) -> Frames:
+        with _still_readable(clip):
+            wave = read_wave(clip.file, clip.info, range(math.ceil(clip.info.seconds)))[: clip.info.resampled]
+        return np.pad(wave, (0, clip.info.resampled - len(wave)))
+
+    return list(parallel_map(read, clips))
+
+
 class ClipSlice(NamedTuple):
     """A range of a clip, in stacked frames."""
 
@@ -420,14 +444,11 @@ class FeatureReader:
         """Compute one part. With a second to spare on each side, only normalisation notices the cut."""
         (clip, part), features, rate = job, self.features, self._frame_rate(job[0])
         seconds = range(max(0, part.start // rate - 1), part.stop // rate + 2)
-        try:
+        with _still_readable(clip):
             if clip.info.bands:
                 bands = read_precomputed(clip.file, clip.info, seconds)
             else:
                 bands = features.compute_bands(read_wave(clip.file, clip.info, seconds))
-        except BadAudioError as error:
-            remedy = "If it has only moved, the run resumes with the new path."
-            raise DataError(f"{clip.file.name} is now {error}. {remedy}") from None
         skipped = part.start - seconds.start * rate
         return features.normalised(features.with_deltas(bands)[skipped : skipped + len(part)])
 

@@ -34,7 +34,7 @@ from etude.data.io.tables import is_table
 from etude.data.labelled.dataset import RowDataset, RowDatasetBuilder
 from etude.data.labelled.labels import Target, to_label
 from etude.data.labelled.targets import TargetDatasetBuilder
-from etude.data.text.tokenizer import NoTokenizer, Tokenizer
+from etude.data.text.tokenizer import PIPELINE_FILE, NoTokenizer, Tokenizer
 from etude.errors import ConfigError, DataError
 from etude.utils.files import value_digest
 from etude.utils.logging import logger
@@ -95,7 +95,7 @@ class AudioDatasetBuilder(RowDatasetBuilder[AudioRecord]):
         return digests
 
     def load_tokenizer(self, folder: Path) -> Tokenizer:
-        return NoTokenizer()
+        return super().load_tokenizer(folder) if (folder / PIPELINE_FILE).is_file() else NoTokenizer()
 
     def tokenize(self, tokenizer: Tokenizer) -> AudioDataset:
         records = super().tokenize(tokenizer)
@@ -129,6 +129,10 @@ class AudioDatasetBuilder(RowDatasetBuilder[AudioRecord]):
     def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[AudioRecord | None], Settings]:
         if self._text.names:
             raise ConfigError(f"data.text_column is set, but this run reads audio. Did you mean {_KEY}?")
+        return self._read_clips(given)
+
+    def _read_clips(self, given: int) -> tuple[list[AudioRecord | None], Settings]:
+        """Return a record for each row that has a usable recording, and the settings that those show."""
         clips = [clip if isinstance(clip, Clip) else None for found in self._clips for clip in found]
         bands = next(filter(None, clips)).info.bands
         found = {"model.audio.features": PRECOMPUTED, "model.audio.bands": bands, "model.audio.deltas": 0}

@@ -125,7 +125,7 @@ def read_wave(audio: AudioFile, info: AudioInfo, seconds: range) -> NDArray[np.f
     if info.rate == SAMPLE_RATE:
         return wave
     length = AudioInfo(len(wave), info.rate).resampled
-    wave = _import_library("soxr").resample(wave, info.rate, SAMPLE_RATE)
+    wave = import_speech_library("soxr").resample(wave, info.rate, SAMPLE_RATE)
     return np.pad(wave[:length], (0, max(0, length - len(wave))))
 
 
@@ -139,7 +139,7 @@ def read_precomputed(audio: AudioFile, info: AudioInfo, seconds: range) -> Frame
 @contextmanager
 def _open_audio(content: Path | bytes, piped: bool = False) -> Iterator[Any]:
     """Open a recording. If `piped`, libsndfile reads to the true end, and not to one that it has guessed."""
-    soundfile = _import_library("soundfile")
+    soundfile = import_speech_library("soundfile")
     if isinstance(content, Path) and content.suffix.lower() in (*_UNDECODED, ".raw"):
         raise BadAudioError("unreadable: convert it to WAV, FLAC, OGG or MP3")
     source: Any = io.BytesIO(content) if isinstance(content, bytes) else content
@@ -168,7 +168,8 @@ def _mp3_states_its_length(content: Path | bytes) -> bool:
     return True
 
 
-def _import_library(name: str) -> Any:
+def import_speech_library(name: str) -> Any:
+    """Import a library of the `speech` extra, or say how to install it."""
     try:
         return import_module(name)
     except (ImportError, OSError) as error:  # the second, if libsndfile is missing
@@ -178,7 +179,7 @@ def _import_library(name: str) -> Any:
 @cache
 def _reader_class() -> Any:
     """Return a subclass of `soundfile.SoundFile` that seeks only when told to."""
-    plain = _import_library("soundfile").SoundFile
+    plain = import_speech_library("soundfile").SoundFile
 
     class Reader(plain):  # type: ignore[misc, valid-type]
         def seekable(self) -> bool:

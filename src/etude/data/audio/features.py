@@ -9,13 +9,14 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from etude.model.config import LINEAR_BINS, TransformerConfig
+from etude.model.config import LINEAR_BINS, WAVE, TransformerConfig
 
 Frames = NDArray[np.float32]  # [frames, width]
 
 SAMPLE_RATE = 16000
 PRECOMPUTED = "precomputed"
 _FRAMING = {"fbank": (400, 400, 160), "mel": (2048, 800, 200), "linear": (2048, 800, 200)}  # FFT, window, hop
+_FRAMING[WAVE] = 400, 400, 320  # as wav2vec2 and Whisper frame it themselves
 _PRE_EMPHASIS = 0.97
 _POWER_FLOOR = 1e-6
 _DELTA_WIDTH = 9

@@ -39,6 +39,8 @@ _NOT_SPACE = re.compile(r"\S")
 _READ_CHARS = 2**16
 _LONGEST_TOKEN = 16  # a fault this near the end of what was read may be only where the reading stopped
 _JSON_HINT = "JSON Lines has one object on each line"
+_SCALAR_FIELDS = r'(?:"\w+"\s*:\s*(?:"(?:[^"\\]|\\.)*"|[\w.]+)\s*,\s*)*'
+_SQUAD_START = re.compile(rf'\s*\{{\s*{_SCALAR_FIELDS}"data"\s*:\s*\[\s*\{{\s*{_SCALAR_FIELDS}"paragraphs"')
 
 _JSON = (".jsonl", ".ndjson", ".json")
 _DELIMITED = (".csv", ".tsv", ".tab")
@@ -71,7 +73,7 @@ def has_sections(path: Path, encoding: str | None = None) -> bool:
     """Return whether a table can be read in sections. A CSV cannot, since a quoted cell may span lines."""
     if content_suffix(path) in _JSON and can_seek(path, encoding):
         with open_text(path, encoding) as file:
-            return not _ArrayParser(file, path).take("[")
+            return not (_ArrayParser(file, path).take("[") or _is_squad(path, encoding))
     return path.suffix.lower() == ".parquet"
 
 
@@ -164,7 +166,32 @@ def _read_json(path: Path, encoding: str | None = None) -> Iterator[Row]:
             for number, item in enumerate(array.items(), 1):
                 yield _check_object(Row(path, number, item, "item"))
             return
-    yield from _read_json_lines(path, encoding)
+    yield from (_read_squad if _is_squad(path, encoding) else _read_json_lines)(path, encoding)
+
+
+def _is_squad(path: Path, encoding: str | None) -> bool:
+    with open_text(path, encoding) as file:
+        return content_suffix(path) == ".json" and bool(_SQUAD_START.match(file.read(_READ_CHARS)))
+
+
+def _read_squad(path: Path, encoding: str | None) -> Iterator[Row]:
+    """Yield a row for each question of a file that nests them in paragraphs and articles, as SQuAD does."""
+    with open_text(path, encoding) as file:
+        try:
+            articles = _DECODER.decode(file.read())["data"]
+        except (RecursionError, ValueError) as error:
+            raise _json_error(path, getattr(error, "lineno", 1), error) from None
+    numbers = count(1)
+    for place, article in enumerate(articles, 1):
+        try:
+            for paragraph in article["paragraphs"]:
+                shared = {"title": article.get("title"), "context": paragraph["context"]}
+                for question in paragraph["qas"]:
+                    yield _check_object(Row(path, next(numbers), shared | question, "question"))
+        except (KeyError, TypeError):
+            raise DataError(
+                f"{path}, article {place}: it should have `paragraphs`, each with a `context` and its `qas`."
+            ) from None
 
 
 def _read_json_lines(

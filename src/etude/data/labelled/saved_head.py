@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from etude.data.labelled.conll import OUTSIDE
 from etude.data.labelled.labels import normalize_label, sort_labels
-from etude.model.config import SCORING_KINDS, TAGGING, TaskConfig
+from etude.model.config import CTC, QA, SCORING_KINDS, TAGGING, TaskConfig
 
 _MAX_ABBREVIATED = 20  # the most labels of a head among which abbreviations are looked for
 # A head from elsewhere scores on a scale of a few units, which is no start for a target on another.
@@ -104,6 +104,9 @@ def match_head_rows(task: TaskConfig, saved: TaskConfig | None) -> list[int | No
 
     The result is None altogether if the saved head was trained for something else.
     """
+    if saved and {saved.kind, task.kind} & {QA, CTC}:  # whose outputs are matched exactly, case and all
+        rows = {label: row for row, label in enumerate(saved.labels)}
+        return list(map(rows.get, task.labels)) if saved.kind == task.kind else None
     if saved is None or (saved.kind == TAGGING) != (task.kind == TAGGING):
         return None
     if task.problem == "regression":

@@ -1,5 +1,6 @@
 """Etude's tokenizer, which wraps the `tokenizers` library, and the training of new BPE and WordPiece ones."""
 
+import base64
 import json
 import re
 import sys
@@ -23,6 +24,7 @@ PIPELINE_FILE = "tokenizer.json"
 SETTINGS_FILE = "tokenizer_config.json"
 TEMPLATE_FILE = "chat_template.jinja"
 STOP_IDS = "etude_stop_ids"  # a setting that lists further tokens at which generation stops
+SENTENCEPIECE = "etude_sentencepiece"  # a setting: the models that cut Marian's two sides, in base64
 GENERIC_CLASS = "PreTrainedTokenizerFast"  # takes tokenizer.json as it is, in transformers 4 and 5
 _MAX_AT_ONCE = 2**20  # characters; tokenizing takes about a hundred times a text's size in memory
 _TEXTS_AT_ONCE = 2**14
@@ -147,6 +149,21 @@ class Tokenizer:
             backend.post_processor = processors.Sequence([*filter(None, [backend.post_processor]), separator])
         return Tokenizer(backend.to_str(), self.settings | {"pad_token": self.special_token("pad") or end})
 
+    def closing_texts(self) -> "Tokenizer":
+        """Return a copy that puts a token after each text, unless it does so already, and has no chat template."""
+        opening, closing = self.affixes
+        backend = tokenizers.Tokenizer.from_str(self._pipeline)
+        if not closing:
+            named = [(f"token{id_}", id_) for id_ in (*opening, self.end_id)]
+            *before, end = (name for name, _ in named)
+            tokens = [{"id": name, "ids": [id_], "tokens": [backend.id_to_token(id_)]} for name, id_ in named]
+            single = [*before, "$A", end]
+            backend.post_processor = processors.TemplateProcessing(single, [*single, "$B", end], tokens)
+        # A class of `transformers` would build its own rule from the first two.
+        dropped = ("add_bos_token", "add_eos_token", "chat_template")
+        settings = {name: value for name, value in self.settings.items() if name not in dropped}
+        return Tokenizer(backend.to_str(), settings | ({} if closing else {"tokenizer_class": GENERIC_CLASS}))
+
     @cached_property
     def affixes(self) -> tuple[list[int], list[int]]:
         """The special tokens that go before and after a single text."""
@@ -188,6 +205,20 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         """Encode as `transformers` does: special tokens are added, and recognised if spelled out."""
         return self.backend.encode(text).ids
+
+    @cached_property
+    def sentencepiece(self) -> dict[str, Any]:
+        """The SentencePiece models of a translation's `source` and `target`, if it has any."""
+        if SENTENCEPIECE not in self.settings:
+            return {}
+        from sentencepiece import SentencePieceProcessor
+
+        stored = self.settings[SENTENCEPIECE].items()
+        return {side: SentencePieceProcessor(model_proto=base64.b64decode(text)) for side, text in stored}
+
+    def cut(self, side: str, text: str) -> str:
+        """Return a `source` or a `target` ready to encode: as it is, or with spaces between Marian's pieces."""
+        return " ".join(self.sentencepiece[side].encode(text, out_type=str)) if self.sentencepiece else text
 
     def encode_pieces(self, texts: Sequence[str], opens: Sequence[bool] = ()) -> list[list[int]]:
         """Encode text in parallel, with spelled-out special tokens as text.

@@ -42,6 +42,13 @@ def list_logit_rules(config: Any) -> list[LogitRule]:
     return factors + [rule._replace(cap=name) for name in names if "cap" in name for rule in factors]
 
 
+def read_logits(result: Any) -> Tensor:
+    """Return the logits in a model's result. Those of an answer's start and end become [..., 2]."""
+    return (
+        result.logits if "logits" in result else torch.stack([result.start_logits, result.end_logits], dim=-1)
+    )
+
+
 def adopt_output_layer(model: Any) -> None:
     """Give the model's output layer the fused loss, if it is a plain linear one."""
     layer = model.get_output_embeddings()

@@ -30,14 +30,15 @@ from etude.hf.tensor_files import (
     open_weights,
     without_constants,
 )
-from etude.model.config import CHOICE, CLASSIFICATION, TransformerConfig
+from etude.model.config import CHOICE, CLASSIFICATION, CTC, SEQ2SEQ, SPEECH_SEQ2SEQ, WAVE, TransformerConfig
 from etude.model.lazy_weights import defer, get_source, set_values, swap_values
 from etude.model.networks import NativeNetwork
 from etude.ops.storage import import_bitsandbytes
-from etude.tasks.registry import TASKS
+from etude.tasks.registry import TASKS, find_only_task
 from etude.utils.formatting import format_count
 
 INHERITANCE = "etude_inheritance"  # a field of the configs that runs store, and of no model folder's
+_TIED = "tie_word_embeddings"  # T5's config class sets it to true, whatever it was
 _DROPOUT_FIELD = re.compile(r".*(dropout(_prob|_rate)?|pdrop)")
 # What `transformers` may make beyond a folder's weights: a new head; masks and position encodings.
 _SPARE_PARAMETERS = 2**24
@@ -45,7 +46,9 @@ _SPARE_BUFFERS = 2**28
 
 
 def language_kind(config: Mapping[str, Any]) -> str:
-    """Return whether the architecture is a `causal` or a `masked` language model, or raise if neither."""
+    """Return whether the architecture is a `causal` or a `masked` language model, or else its only task."""
+    if task := find_only_task(config):
+        return task.kind
     from transformers.models.auto import modeling_auto
 
     classes, model_type = config.get("architectures") or (), config.get("model_type")
@@ -54,7 +57,11 @@ def language_kind(config: Mapping[str, Any]) -> str:
     if is_multimodal(config):
         return "causal"
     if config.get("is_encoder_decoder") or not (causal or masked):
-        raise ModelError(f"{model_type} is not a causal or masked language model that transformers has.")
+        others = ", ".join(name for task in TASKS.values() for name in task.model_types)
+        raise ModelError(
+            f"{model_type} is not a causal or masked language model that transformers has. Of other "
+            f"architectures, Etude runs {others}, with their usual heads."
+        )
     saved_as_causal = config.get("causal") if causal == masked else causal in classes  # XLM has one class
     return "causal" if causal and (not masked or saved_as_causal or config.get("is_decoder")) else "masked"
 
@@ -70,14 +77,15 @@ def is_multimodal(config: Mapping[str, Any]) -> bool:
 
 def read_backend_config(config: Mapping[str, Any]) -> TransformerConfig:
     """Return a config with only the model's sizes and task, which are all that defaults and limits need."""
-    causal = language_kind(config) == "causal"
+    kind = language_kind(config)
     with transformers_errors():
         hf_config = to_hf_config(config).get_text_config()
         vocab_size = validate_option("vocab_size", hf_config.vocab_size, "vocab_size")
         layers = validate_option("layers", hf_config.num_hidden_layers, "num_hidden_layers")
         hidden = validate_option("hidden", hf_config.hidden_size, "hidden_size")
         heads = validate_option("heads", count_heads(hf_config, 1), "num_attention_heads")
-        positions = getattr(hf_config, "max_position_embeddings", None) or 2048
+        limits = ("max_position_embeddings", "max_source_positions")
+        positions = next(filter(None, (getattr(hf_config, name, None) for name in limits)), 2048)
         positions = 2048 if positions == -1 else positions  # XLNet's way of saying that it has no limit
         counts_from_pad = re.search("roberta|camembert|mpnet|longformer|data2vec", hf_config.model_type)
         pad_id = (
@@ -96,9 +104,17 @@ def read_backend_config(config: Mapping[str, Any]) -> TransformerConfig:
         kv_heads=heads,
         head_dim=hidden // heads,
         ffn=4 * hidden,
-        causal=causal,
+        causal=kind == "causal",
+        decoder_layers=_count_decoder_layers(hf_config) if kind in (SEQ2SEQ, SPEECH_SEQ2SEQ) else 0,
+        features=WAVE if kind in (CTC, SPEECH_SEQ2SEQ) else None,
+        normalise=kind == CTC and bool(config.get("do_normalize", True)),
         task=read_task_config(config),
     )
+
+
+def _count_decoder_layers(hf_config: Any) -> int:
+    name = "decoder_layers" if hasattr(hf_config, "decoder_layers") else "num_decoder_layers"
+    return int(validate_option("layers", getattr(hf_config, name), name))
 
 
 def count_heads(hf_config: Any, default: int | None = None) -> Any:
@@ -111,7 +127,7 @@ def count_heads(hf_config: Any, default: int | None = None) -> Any:
 def with_dropout(config: Mapping[str, Any], dropout: float | None, attention: float | None) -> dict[str, Any]:
     """Return the config with these dropouts. Architectures name the fields differently, but recognisably."""
     with transformers_errors():
-        full = to_hf_config(config).to_dict()
+        full = to_hf_config(config).to_dict() | ({_TIED: False} if config.get(_TIED) is False else {})
     text = full.get("text_config") or full  # only that part of a multimodal model trains
     for name, value in text.items():
         probability = attention if name.startswith(("attention", "attn")) else dropout
@@ -151,6 +167,18 @@ def _with_infinities(value: Any) -> Any:
 @contextmanager
 def transformers_errors() -> Iterator[None]:
     """Turn any failure in `transformers` into a `ModelError`, and silence its logs, which ours replace."""
+    try:
+        with quiet_transformers():
+            yield
+    except EtudeError:
+        raise
+    except Exception as error:  # each architecture meets a wrong field in its own way
+        raise ModelError(f"transformers cannot use this model: {first_line(error)}") from None
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Silence the logs and the progress bars of `transformers`."""
     from transformers.utils import logging
 
     level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
@@ -158,10 +186,6 @@ def transformers_errors() -> Iterator[None]:
     logging.disable_progress_bar()
     try:
         yield
-    except EtudeError:
-        raise
-    except Exception as error:  # each architecture meets a wrong field in its own way
-        raise ModelError(f"transformers cannot use this model: {first_line(error)}") from None
     finally:
         logging.set_verbosity(level)
         if bars:
@@ -197,7 +221,17 @@ def build_hf_model(config: Mapping[str, Any], kind: str) -> Any:
 def _from_config(config: Mapping[str, Any], kind: str) -> Any:
     with transformers_errors(), _without_hub_kernels():
         hf_config = to_hf_config(config)
-        return _auto_class(kind, config, hf_config).from_config(hf_config, dtype=torch.float32)
+        model = _auto_class(kind, config, hf_config).from_config(hf_config, dtype=torch.float32)
+    if config.get(_TIED) is False and has_tied_output(model):
+        output = model.get_output_embeddings()
+        output.weight = nn.Parameter(torch.empty_like(output.weight))
+    return model
+
+
+def has_tied_output(model: Any) -> bool:
+    """Return whether an encoder-decoder's output layer has the weight of its token embedding."""
+    output = model.get_output_embeddings() if model.config.is_encoder_decoder else None
+    return output is not None and output.weight is model.get_input_embeddings().weight
 
 
 def load_hf_model(
@@ -314,6 +348,8 @@ def find_tied_tensors(config: Mapping[str, Any], tensors: Mapping[str, LazyTenso
     `transformers` renames tensors as it loads them, so they are known by their shape: outside the blocks,
     and not named as one of the model's other weights is.
     """
+    if language_kind(config) == CTC:
+        return []
     model = _build_on_meta(config, language_kind(config))
     embedding, output = getattr(model.get_input_embeddings(), "weight", None), model.get_output_embeddings()
     if embedding is None or output is None or output.weight is not embedding:
@@ -385,6 +421,8 @@ def _check_depth(model: Any, unused: Iterable[str]) -> None:
 def _auto_class(kind: str, config: Mapping[str, Any], hf_config: Any) -> Any:
     import transformers
 
+    if (task := find_only_task(config)) and kind != task.kind:
+        raise ModelError(f"Etude runs {config['model_type']} only as a {task.title}.")
     if kind == "causal" and is_multimodal(config):  # its causal class may be the text model alone
         return transformers.AutoModelForImageTextToText
     if kind == CHOICE and type(hf_config) not in transformers.MODEL_FOR_MULTIPLE_CHOICE_MAPPING:

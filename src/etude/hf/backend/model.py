@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from etude.errors import ModelError
 from etude.hf.backend.attention import install_attention
-from etude.hf.backend.head import adopt_output_layer, without_output_layer
+from etude.hf.backend.head import adopt_output_layer, read_logits, without_output_layer
 from etude.hf.backend.loading import (
     LoadReport,
     build_hf_model,
@@ -36,6 +36,7 @@ from etude.model.backbone import (
     wants_aux_losses,
 )
 from etude.model.cache import Cache
+from etude.model.config import CTC, SEQ2SEQ, SPEECH_SEQ2SEQ
 from etude.model.experts import RouterLosses, router_losses
 from etude.model.heads import TaskNetwork
 from etude.model.layers import OutputLayer
@@ -76,9 +77,13 @@ class HFModel(Network):
     @staticmethod
     def wrap(model: Any, kind: str) -> "HFModel":
         """Wrap a `transformers` model in the subclass that suits its kind of head."""
-        if kind == NativeNetwork.kind:
-            return HFModel(model, kind)
-        return _HFTaskModel(model, kind) if kind in TASKS else _HFLanguageModel(model, kind)
+        from etude.hf.backend.encoder_decoder import HFEncoderDecoder  # these two subclass this
+        from etude.hf.backend.wave_encoder import HFWaveEncoder
+
+        own = {NativeNetwork.kind: HFModel, CTC: HFWaveEncoder} | dict.fromkeys(
+            (SEQ2SEQ, SPEECH_SEQ2SEQ), HFEncoderDecoder
+        )
+        return own.get(kind, HFTaskModel if kind in TASKS else _HFLanguageModel)(model, kind)
 
     @staticmethod
     def from_config(config: Mapping[str, Any], kind: str) -> "HFModel":
@@ -105,7 +110,11 @@ class HFModel(Network):
         if isinstance(network, TaskNetwork):  # a run may draw it anew, for other labels
             _read_now(list(network.output_layer.parameters()))
         logger.info(network.describe_shortcuts())
-        return network, report
+        return network, network.complete(report)
+
+    def complete(self, report: LoadReport) -> LoadReport:
+        """Fill in any weights that a model may be saved without, and return the report without those."""
+        return report
 
     @property
     def hf_model(self) -> Any:
@@ -116,7 +125,7 @@ class HFModel(Network):
         return self
 
     @property
-    def body(self) -> nn.Module:
+    def body(self) -> Any:
         return self.model.base_model
 
     @property
@@ -166,7 +175,10 @@ class HFModel(Network):
             read = stack.enter_context(without_output_layer()) if rule else []
 
             def pick(result: Any) -> list[Tensor]:
-                return [read.pop() if rule else result.logits, *(result.hidden_states if traced else ())]
+                return [
+                    read.pop() if rule else read_logits(result),
+                    *(result.hidden_states if traced else ()),
+                ]
 
             if self._pools_rows:
                 arguments = self._passes.padded_arguments(inputs)
@@ -301,14 +313,16 @@ class _HFLanguageModel(HFModel, TokenPredictor):
         return super().loss(*arguments, **options)
 
 
-class _HFTaskModel(HFModel, TaskNetwork):
+class HFTaskModel(HFModel, TaskNetwork):
+    """A `transformers` model with the head of a labelling task."""
+
     @property
     def output_layer(self) -> nn.Linear:
         layers = self.model.named_modules()
         return [layer for name, layer in layers if isinstance(layer, nn.Linear) and ".lora." not in name][-1]
 
     def padded_outputs(self, **arguments: Tensor) -> Tensor:
-        return self._run_with_head(**arguments).logits * self.task.scale + self.task.shift
+        return read_logits(self._run_with_head(**arguments)) * self.task.scale + self.task.shift
 
     def _output_layer(self) -> Any:
         return self.output_layer

@@ -20,7 +20,7 @@ from torch import Tensor
 from etude.errors import ModelError, first_line
 from etude.hf.backend.attention import install_attention
 from etude.hf.backend.cache import OwnCache
-from etude.hf.backend.head import adopt_output_layer, list_logit_rules, without_output_layer
+from etude.hf.backend.head import adopt_output_layer, list_logit_rules, read_logits, without_output_layer
 from etude.hf.backend.loading import find_text_model, transformers_errors
 from etude.hf.backend.miniature import ORDINARY_TOKENS, build_miniature
 from etude.hf.backend.passes import Passes, Shortcuts
@@ -112,7 +112,7 @@ class _Probe:
 
     def _call(self, arguments: Mapping[str, Any]) -> list[Tensor]:
         result = self._model(**arguments)
-        return [result.logits if "logits" in result else result.last_hidden_state]
+        return [result.last_hidden_state if "last_hidden_state" in result else read_logits(result)]
 
     def _arguments(self, rows: Tensor) -> dict[str, Any]:
         inputs = ModelInput(Layout.of([rows.size(1)] * len(rows), causal=self._causal), rows.flatten())

@@ -13,7 +13,7 @@ from etude.config.settings import validate_stored
 from etude.errors import ModelError
 from etude.hf.families.converters import FULL, SLIDING, AlternatingWindows, Converter
 from etude.hf.limits import check_consistent, validate_option
-from etude.model.config import TransformerConfig
+from etude.model.config import CLASSIFICATION, TransformerConfig
 from etude.model.layers import ACTIVATIONS
 
 Entry = TypeVar("Entry")
@@ -56,7 +56,6 @@ class Family:
 
     model_type: str  # as in config.json
     classes: Mapping[str, str]  # kind -> HF class. The first is the family's usual kind.
-    headless_class: str | None = None  # the HF class without a head, if the family can be saved as one
     missing_classes: tuple[
         str, ...
     ] = ()  # the kinds whose class HF has yet to write, so that only Etude loads it
@@ -91,6 +90,11 @@ class Family:
     init: str | None = "classic"  # the default `model.init`; None if it only starts from a saved model
     quick_shape: tuple[int, int] = (3, 128)  # the default, which trains in minutes on a CPU
     shapes: Mapping[str, tuple[int, int]] = field(default_factory=lambda: _GPT2_SHAPES)  # by `model.size`
+
+    @property
+    def headless_class(self) -> str:
+        """The HF class without a head, which has the stem of its classifier's name."""
+        return self.classes[CLASSIFICATION].removesuffix("ForSequenceClassification") + "Model"
 
     def has_option(self, option: str) -> bool:
         """Return whether the family's HF config has a field for this option."""

@@ -8,7 +8,7 @@ from dataclasses import replace
 from etude.hf.families.base import DropoutField, Family, Field
 from etude.hf.families.converters import RotaryFieldsByLayer, TwoSidedWindows
 from etude.hf.task_config import stock_task_classes
-from etude.model.config import CHOICE, CLASSIFICATION, REWARD, TAGGING
+from etude.model.config import CHOICE, CLASSIFICATION, QA, REWARD, TAGGING
 
 _SEQUENCE_KINDS = (CLASSIFICATION, REWARD)  # both are a `ForSequenceClassification`
 _EMBEDDINGS = {
@@ -25,18 +25,19 @@ _BERT_LM_HEAD = {
 # The classifiers of RoBERTa and ELECTRA hold a pooler of their own.
 _TWO_LAYER_CLASSIFIER = {"pooler": "classifier.dense", "head": "classifier.out_proj"}
 _CLASSIFIER_DROPOUT = DropoutField(("classifier_dropout", "hidden_dropout_prob"), 0.1)
+_NO_DROPOUT = {QA: (DropoutField(), DropoutField())}
 
 
 def _task_heads(pooler: str) -> dict[str, dict[str, str]]:
     """Return the modules of each task's head, for a family whose pooler has this name in HF."""
     pooled = {"pooler": pooler, "head": "classifier"}
-    return dict.fromkeys((*_SEQUENCE_KINDS, CHOICE), pooled) | {TAGGING: {"head": "classifier"}}
+    by_token = {TAGGING: {"head": "classifier"}, QA: {"head": "qa_outputs"}}
+    return dict.fromkeys((*_SEQUENCE_KINDS, CHOICE), pooled) | by_token
 
 
 BERT = Family(
     model_type="bert",
     classes={"masked": "BertForMaskedLM", "pairs": "BertForPreTraining"} | stock_task_classes("Bert"),
-    headless_class="BertModel",
     fixed_options={"causal": False, "norm_place": "sum", "embedding_norm": True},
     fields={
         "vocab_size": Field("vocab_size", 30522),
@@ -59,6 +60,7 @@ BERT = Family(
         "add_cross_attention": False,
         "tie_word_embeddings": True,
     },
+    head_dropouts=_NO_DROPOUT,
     body_prefix="bert.",
     body={
         **_EMBEDDINGS,
@@ -87,7 +89,6 @@ ROBERTA = replace(
     BERT,
     model_type="roberta",
     classes={"masked": "RobertaForMaskedLM"} | stock_task_classes("Roberta"),
-    headless_class="RobertaModel",
     fixed_options={**BERT.fixed_options, "head_activation": "gelu"},
     fields={
         **BERT.fields,
@@ -95,6 +96,7 @@ ROBERTA = replace(
         "positions_after": Field("pad_token_id", 1),
     },
     head_dropouts={
+        **_NO_DROPOUT,
         **dict.fromkeys(_SEQUENCE_KINDS, (_CLASSIFIER_DROPOUT, _CLASSIFIER_DROPOUT)),
         CHOICE: (DropoutField(), DropoutField(("hidden_dropout_prob",), 0.1)),
     },
@@ -111,7 +113,6 @@ XLM_ROBERTA = replace(
     ROBERTA,
     model_type="xlm-roberta",
     classes={"masked": "XLMRobertaForMaskedLM"} | stock_task_classes("XLMRoberta"),
-    headless_class="XLMRobertaModel",
 )
 
 # BERT, with embeddings that may be smaller than the hidden size. Its generator is of the masked kind.
@@ -120,7 +121,6 @@ ELECTRA = replace(
     model_type="electra",
     classes={"masked": "ElectraForMaskedLM", "discriminator": "ElectraForPreTraining"}
     | stock_task_classes("Electra"),
-    headless_class="ElectraModel",
     fixed_options={**BERT.fixed_options, "head_activation": "gelu", "pooler_activation": "gelu"},
     fields={
         **BERT.fields,
@@ -136,6 +136,7 @@ ELECTRA = replace(
         "summary_activation": "gelu",
     },
     head_dropouts={
+        **_NO_DROPOUT,
         **dict.fromkeys(_SEQUENCE_KINDS, (_CLASSIFIER_DROPOUT, _CLASSIFIER_DROPOUT)),
         CHOICE: (DropoutField(("summary_first_dropout",)), DropoutField(("summary_last_dropout",), 0.1)),
     },
@@ -159,7 +160,6 @@ ELECTRA = replace(
 DISTILBERT = Family(
     model_type="distilbert",
     classes={"masked": "DistilBertForMaskedLM"} | stock_task_classes("DistilBert"),
-    headless_class="DistilBertModel",
     fixed_options={
         **BERT.fixed_options,
         "pooler_activation": "relu",
@@ -181,7 +181,10 @@ DISTILBERT = Family(
     },
     required_values={"sinusoidal_pos_embds": False, "tie_word_embeddings": True},
     aliases={"hidden_size": "dim", "num_attention_heads": "n_heads", "num_hidden_layers": "n_layers"},
-    head_dropouts={TAGGING: (DropoutField(), DropoutField(("dropout",), 0.1))},
+    head_dropouts={
+        TAGGING: (DropoutField(), DropoutField(("dropout",), 0.1)),
+        QA: (DropoutField(), DropoutField(("qa_dropout",), 0.1)),
+    },
     body_prefix="distilbert.",
     body={
         **_EMBEDDINGS,
@@ -211,7 +214,6 @@ _MODERNBERT_TASK_HEAD = {"pooler": "head.dense", "pooler_norm": "head.norm", "he
 MODERNBERT = Family(
     model_type="modernbert",
     classes={"masked": "ModernBertForMaskedLM"} | stock_task_classes("ModernBert"),
-    headless_class="ModernBertModel",
     fixed_options={
         "causal": False,
         "embedding_norm": True,
@@ -264,7 +266,7 @@ MODERNBERT = Family(
     },
     heads={
         "masked": {"head_dense": "head.dense", "head_norm": "head.norm", "head": "decoder"},
-        **dict.fromkeys((*_SEQUENCE_KINDS, CHOICE, TAGGING), _MODERNBERT_TASK_HEAD),
+        **dict.fromkeys((*_SEQUENCE_KINDS, CHOICE, TAGGING, QA), _MODERNBERT_TASK_HEAD),
     },
     init=None,
 )

@@ -9,7 +9,7 @@ from etude.hf.families.base import CUSTOM_PREFIX, Family, Field, without
 from etude.hf.families.decoders import NO_BIASES, QWEN3, decoder_classes
 from etude.hf.families.encoders import BERT
 from etude.hf.task_config import stock_task_classes
-from etude.model.config import CLASSIFICATION
+from etude.model.config import CLASSIFICATION, CTC
 from etude.model.rotary import Rotary
 from etude.tasks.registry import TASKS
 
@@ -78,7 +78,6 @@ SLICED_BERT = replace(
     BERT,
     model_type=f"{CUSTOM_PREFIX}sliced_bert",
     classes={kind: f"EtudeSliced{name}" for kind, name in BERT.classes.items()},
-    headless_class="EtudeSlicedBertModel",
     fields={**BERT.fields, "head_dim": Field("head_dim")},
     init=None,
 )
@@ -86,7 +85,11 @@ SLICED_BERT = replace(
 # BERT's blocks, under BERT's names, between a projection of the audio frames and a head.
 SPEECH = Family(
     model_type=f"{CUSTOM_PREFIX}speech",
-    classes={"speech": "EtudeSpeechForPreTraining", CLASSIFICATION: "EtudeSpeechForSequenceClassification"},
+    classes={
+        "speech": "EtudeSpeechForPreTraining",
+        CLASSIFICATION: "EtudeSpeechForSequenceClassification",
+        CTC: "EtudeSpeechForCTC",
+    },
     fixed_options={**BERT.fixed_options, "positions": "sinusoidal", "vocab_size": 0},
     fields={
         **without(BERT.fields, "vocab_size", "token_types"),
@@ -102,6 +105,7 @@ SPEECH = Family(
     heads={
         "speech": {"head_dense": "head.dense", "head_norm": "head.LayerNorm", "head": "head.output"},
         CLASSIFICATION: {"mix": "layer_mix", **_CLASSIFIER},
+        CTC: {"head": "lm_head"},
     },
     shapes={"base": (3, 768), "medium": (6, 768), "large": (12, 768)},
 )

@@ -27,7 +27,8 @@ from etude.hf.families.encoders import BERT, DISTILBERT, ELECTRA, MODERNBERT, RO
 from etude.hf.families.etude_only import GLM, GLM_XL, SLICED_BERT, SPEECH, XL, with_experts
 from etude.hf.families.multimodal import GEMMA3
 from etude.hf.task_config import read_task_config
-from etude.model.config import TransformerConfig
+from etude.model.config import CTC, TransformerConfig
+from etude.tasks.registry import find_only_task
 
 # List a new family in one of these.
 _DECODERS = (GPT2, LLAMA, QWEN2, QWEN3, MISTRAL, PHI3, SMOLLM3, GRANITE, OLMO2, OLMO3, GEMMA3_TEXT, GEMMA3)
@@ -64,16 +65,20 @@ def find_tower_tensors(config: Mapping[str, Any], tensors: Iterable[str]) -> lis
     )
 
 
-def reads_audio(config: Mapping[str, Any]) -> bool:
-    """Return whether an HF config is that of a speech model."""
-    family = FAMILIES.get(config.get("model_type", ""))
-    return family is not None and family.has_option("features")
+def has_no_tokenizer(config: Mapping[str, Any]) -> bool:
+    """Return whether an HF config is that of a speech encoder, which neither reads nor writes tokens."""
+    family, task = FAMILIES.get(config.get("model_type", "")), find_only_task(config)
+    return (family is not None and family.has_option("features")) or (task is not None and task.kind == CTC)
 
 
 def is_headless(config: Mapping[str, Any]) -> bool:
-    """Return whether an HF config is that of an encoder without a head, such as `BertModel`."""
+    """Return whether an HF config is that of a language model without its head, such as `BertModel`."""
     name = "".join(config.get("architectures") or ())
-    return name.endswith("Model") and not name.endswith("HeadModel") and read_kind(config) == "masked"
+    return (
+        name.endswith("Model")
+        and "Head" not in name
+        and not (find_only_task(config) or read_task_config(config))
+    )
 
 
 def read_kind(config: Mapping[str, Any]) -> str:
@@ -104,7 +109,7 @@ def adapt_to_kind(architecture: TransformerConfig, kind: str) -> TransformerConf
     family = FAMILIES[architecture.family]
     if variant := family.variants.get(kind):
         return replace(architecture, family=variant, **FAMILIES[variant].fixed_options)
-    return architecture if kind in family.classes or (kind == "headless" and family.headless_class) else None
+    return architecture if kind in (*family.classes, "headless") else None
 
 
 def find_buildable_family(model: ModelConfig) -> Family:

@@ -42,7 +42,10 @@ class PeftConfig:
     """The fields of `peft`'s `LoraConfig` that Etude implements, with its defaults."""
 
     base_model_name_or_path: str | None = None
-    task_type: Literal["CAUSAL_LM", "SEQ_CLS", "TOKEN_CLS", "FEATURE_EXTRACTION"] | None = None
+    task_type: (
+        Literal["CAUSAL_LM", "SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS", "SEQ_2_SEQ_LM", "FEATURE_EXTRACTION"]
+        | None
+    ) = None
     auto_mapping: dict[str, Any] | None = None  # names the model's class, where there is no `task_type`
     r: _Rank = 8
     lora_alpha: _Alpha = 8.0

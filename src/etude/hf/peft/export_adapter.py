@@ -16,7 +16,7 @@ from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ModelError
 from etude.hf.convert import export_config, export_tensors, modules_by_hf_name
 from etude.hf.download import ADAPTER_CONFIG, ADAPTER_WEIGHT_FORMATS
-from etude.hf.export_model import tokenizer_files
+from etude.hf.export_model import tokenizer_files, write_inherited_files
 from etude.hf.families.registry import find_export_family
 from etude.hf.peft.config import OWN_FILE, POSITIONS, QUANTIZE, PeftConfig, read_positions
 from etude.hf.peft.targets import (
@@ -30,9 +30,10 @@ from etude.hf.peft.targets import (
 from etude.hf.peft.tensors import PREFIX, ROWS
 from etude.hf.task_config import read_task_config, with_task_config, write_cloze
 from etude.hf.tensor_files import LazyTensor, open_tensors, write_tensors
+from etude.model.heads import TaskNetwork
 from etude.model.lazy_weights import Source, get_source
 from etude.model.lora import Target, TokenRows, is_transposed, merge_lora
-from etude.model.networks import NativeNetwork, Network
+from etude.model.networks import NativeNetwork, Network, TokenPredictor
 from etude.tasks.registry import TASKS
 from etude.utils.files import expand_user, read_json, to_json, write_files
 
@@ -88,6 +89,8 @@ def write_lora(
         config["trainable_token_indices"] = {name: list(lora.token_ids) for name in token_rows}
     write_files(folder, {ADAPTER_CONFIG: to_json(config)} | tokenizer_files(network, tokenizer))
     write_cloze(folder, network.cloze)
+    if network.inheritance and not isinstance(network, TokenPredictor | TaskNetwork):
+        write_inherited_files(folder, network.inheritance)  # which say how it pools, or what it listens to
     merged = export_config(network)
     own = with_task_config({POSITIONS: read_positions(merged)}, read_task_config(merged))
     write_files(folder, {OWN_FILE: to_json(own | ({QUANTIZE: "nf4"} if network.is_quantized else {}))})
@@ -119,13 +122,14 @@ def copy_lora(source: Path, folder: Path, dtype: torch.dtype) -> None:
     ]
     if not fits or not all(fits):
         raise ModelError(f"The rank in {source / ADAPTER_CONFIG} is not that of {_WEIGHTS}.")
-    json_files = list(source.glob("*.json"))
+    json_files = [*source.glob("*.json"), *source.glob("*/*.json")]  # sentence-transformers has subfolders
     for path in json_files:
         read_json(path, ModelError)  # so that a damaged one leaves nothing half exported
     for path in source.glob("*.safetensors"):
         write_tensors(folder / path.name, {n: t._replace(dtype=dtype) for n, t in open_tensors(path).items()})
-    for path in json_files:
-        shutil.copyfile(path, folder / path.name)
+    for path in (*json_files, *source.glob("*/*.safetensors"), *source.glob("*.spm")):
+        (folder / path.relative_to(source)).parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, folder / path.relative_to(source))
     base = config.get(_BASE_FIELD)
     if isinstance(base, str):
         write_files(folder, {ADAPTER_CONFIG: to_json(config | {_BASE_FIELD: _portable_base_name(base)})})

@@ -22,6 +22,7 @@ from etude.hf.download import (
     find_file,
 )
 from etude.hf.export_model import ConvertedModel
+from etude.hf.families.registry import is_headless
 from etude.hf.import_model import HubFormatModel, SavedModel, check_config
 from etude.hf.peft.base import AdaptedBase
 from etude.hf.peft.config import OWN_FILE, POSITIONS, QUANTIZE, PeftConfig, read_positions, with_positions
@@ -34,7 +35,7 @@ from etude.model.frozen import quantize
 from etude.model.heads import TaskNetwork
 from etude.model.lazy_weights import Source, set_values
 from etude.model.networks import Companion, Network
-from etude.tasks.registry import TASKS
+from etude.tasks.registry import TASKS, find_only_task
 from etude.utils.files import expand_user, is_run_folder, read_json, value_digest
 from etude.utils.logging import logger
 from etude.utils.rng import Stream
@@ -172,8 +173,12 @@ class AdapterModel(ConvertedModel):
         """Return the base's config with the head that the adapter was trained with."""
         peft, own = self._peft, read_task_config(config)
         if peft.task_type == "CAUSAL_LM":
-            return with_task_config(config, None) | ({"architectures": None} if own else {})
+            return with_task_config(config, None) | (
+                {"architectures": None} if own or is_headless(config) else {}
+            )
         told = self._stored_task()
+        if find_only_task(config):
+            return with_task_config(config, told or own)
         trained_as = str((peft.auto_mapping or {}).get("base_model_class"))
         known = [task.kind for task in (told, own) if task]  # first, since tasks may share a `task_type`
         kinds = (

@@ -376,7 +376,7 @@ def _teacher_defaults(recipe: Recipe, model_of: Callable[[str], Pretrained]) -> 
     if task and task.problem != "regression":
         defaults["objective.labels"] = list(task.labels)
         defaults["objective.numbered"] = task.numbered
-    defaults |= _WITHOUT_A_HEAD if is_headless(teacher.config) else {}
+    defaults |= _WITHOUT_A_HEAD if is_headless(teacher.config) and teacher.saved_kind != "causal" else {}
     defaults |= {"objective.problem": task.problem} if task else {}
     return defaults | {"objective.name": f"distill_{_OBJECTIVE_BY_TEACHER[kind]}"}
 

@@ -176,10 +176,10 @@ class HeadObjective(TaskObjective[Record, Example, BatchT]):
         data = self.setup.config.data
         texts, answers = tuple(to_name_list(data.text_column)), tuple(to_name_list(data.label_column))
         details |= {"text_columns": texts, "label_columns": answers, "seq_len": data.seq_len}
-        config = TaskConfig(self.task.head.kind, tuple(labels), **details)
-        if saved := self.setup.saved_task:
+        config = TaskConfig(self.task.kind, tuple(labels), **details)
+        if labels and (saved := self.setup.saved_task):
             logger.info(_describe_head_reuse(saved, config))
-        return self.setup.main_network(self.task.head, config)
+        return self.setup.task_network(config)
 
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:
         return self.task.metrics(tallies, self.model.task) | truncation_metrics(tallies)
@@ -277,5 +277,9 @@ class AudioReader:
 
     def read(self, slices: Sequence[ClipSlice], features: FeatureConfig | None = None) -> list[Any]:
         """Return each slice's frames, by default as the model's input features."""
+        return self.reader(features).read(slices)
+
+    def reader(self, features: FeatureConfig | None = None) -> FeatureReader:
+        """Return what reads these features, by default the model's input."""
         self.prepare()
-        return self._readers[features or self.features].read(slices)
+        return self._readers[features or self.features]

@@ -22,7 +22,17 @@ from etude.utils.metrics import TASKS, Direction, to_cost
 from etude.utils.summary import Finding
 
 # Their metrics are of rows or words, whatever the tokens are.
-_TASKS = ("classify", "classify_audio", "distill_classify", "choice", "tag", "cloze", "reward")
+_TASKS = (
+    "classify",
+    "classify_audio",
+    "distill_classify",
+    "choice",
+    "tag",
+    "cloze",
+    "reward",
+    "qa",
+    "embedder",
+)
 _READING_KEYS = (
     "data.text_column",
     "data.label_column",

@@ -1,0 +1,147 @@
+"""Text to text: an encoder-decoder writes a target for each source, such as its translation or summary."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from etude.data.collate import collate_rows
+from etude.data.io.rows import Row, match_name
+from etude.data.labelled.sources import SUMMARIES, TranslationDatasetBuilder, find_source_column, unnest
+from etude.data.text.encode import EncodedText, encode_texts
+from etude.data.text.tokenizer import Tokenizer
+from etude.model.config import ENCODER_DECODER, SEQ2SEQ, TaskConfig
+from etude.model.encoder_decoder import EncoderDecoder
+from etude.tasks.base import (
+    NO_TEXT,
+    Answer,
+    Pipeline,
+    TableSample,
+    Task,
+    check_each_row,
+    check_header,
+    encode_rows,
+    in_row_order,
+    map_by_length,
+    warn_of_count,
+)
+from etude.tasks.text_metrics import text_metric
+
+TEXT_METRICS = ("exact_match", "rouge_l", "bleu", "chrf")
+_USUAL_NEW_TOKENS = 256  # for a model that names no limit, where `transformers` would stop after 20
+_LANGUAGE_CODE = re.compile(r">>\w+<<")
+_USAGE = """text = getattr(model.config, "etude_task", {}).get("prefix", "") + "The station is past the bridge."
+print(tokenizer.decode(model.generate(**tokenizer(text, return_tensors="pt"))[0], skip_special_tokens=True))"""
+
+
+class Written(NamedTuple):
+    """What a model wrote for one source."""
+
+    text: str
+    is_cut: bool  # whether it reached the limit before its end
+
+
+def suggest_prefix(config: Mapping[str, Any], source: str, target: str) -> str:
+    """Return the prefix that a T5 model's config lists for the task which these columns' names show."""
+    task = "summarization" if match_name(SUMMARIES, target) else f"translation_{source}_to_{target}".lower()
+    listed = config.get("task_specific_params")
+    own = listed.get(task) if isinstance(listed, Mapping) else None
+    return str(own.get("prefix") or "") if isinstance(own, Mapping) else ""
+
+
+def prepare_sources(tokenizer: Tokenizer, sources: Sequence[str], prefix: str) -> list[list[str]]:
+    """Return the sources as rows to encode, each after the prefix unless it begins with that already."""
+    rows = []
+    for text in (each if each.startswith(prefix) else prefix + each for each in sources):
+        code = _LANGUAGE_CODE.match(text) if tokenizer.sentencepiece else None  # Marian's names the target's
+        rows.append(
+            [
+                f"{code[0]} {tokenizer.cut('source', text[code.end() :])}"
+                if code
+                else tokenizer.cut("source", text)
+            ]
+        )
+    return rows
+
+
+def encode_targets(tokenizer: Tokenizer, targets: Sequence[str], seq_len: int) -> list[EncodedText]:
+    """Encode targets with their end token. One that is truncated has none, since it does not end there."""
+    encoded = encode_texts(tokenizer, [[tokenizer.cut("target", text)] for text in targets], seq_len)
+    return [row._replace(ids=row.ids[:-1], types=row.types[:-1]) if row.truncated else row for row in encoded]
+
+
+@torch.no_grad()
+def write_targets(
+    network: EncoderDecoder, tokenizer: Tokenizer, sources: Sequence[EncodedText], **options: Any
+) -> list[Written]:
+    """Generate for each encoded source, as its `generation_config.json` and any other `options` say."""
+    own = network.generation
+    limit = options.get("max_new_tokens") or own.get("max_new_tokens")
+    limit = limit or (own["max_length"] - 1 if own.get("max_length") else _USUAL_NEW_TOKENS)
+    options |= {"max_new_tokens": min(limit, network.target_context - 1), "num_return_sequences": 1}
+
+    def run(batch: list[int]) -> list[list[int]]:
+        inputs = collate_rows([sources[at] for at in batch], causal=False).to(network.device)
+        return network.generate(replace(inputs, output_positions=None), **options)
+
+    written = []
+    for _, *tokens in in_row_order(map_by_length(run, [len(row.ids) for row in sources], network.device)):
+        # BART is made to end at the limit, so an end there is no choice of its own.
+        ended = tokenizer.end_id in tokens[: options["max_new_tokens"] - bool(own.get("forced_eos_token_id"))]
+        written.append(Written(tokenizer.decode(tokens).strip(), not ended))
+    return written
+
+
+def answer_sources(
+    network: EncoderDecoder,
+    tokenizer: Tokenizer,
+    sources: Sequence[str],
+    prefix: str | None = None,
+    **options: Any,
+) -> list[Written]:
+    """Generate for each text, by default after the model's own prefix, and warn of what was cut."""
+    rows = prepare_sources(tokenizer, sources, network.task.prefix if prefix is None else prefix)
+    written = write_targets(network, tokenizer, encode_rows(tokenizer, rows, network.seq_len), **options)
+    warning = "{count:,} of {total:,} answers reached their limit of tokens before they had ended"
+    warn_of_count(warning, sum(each.is_cut for each in written), len(written))
+    return written
+
+
+def _build_pipeline(network: EncoderDecoder, tokenizer: Tokenizer, sample: TableSample) -> Pipeline[Answer]:
+    rows, trained_on = list(map(unnest, sample.rows)), network.task.text_columns
+    column = find_source_column(rows, sample.text.with_default(trained_on, rows[0]))
+    check_header(rows, [column], trained_on, sample.text)
+
+    def read(row: Row) -> str:
+        return unnest(row).text(column, sample.text.key)
+
+    def run(rows: Sequence[Row]) -> list[Answer]:
+        written = answer_sources(network, tokenizer, list(map(read, rows)), do_sample=False)
+        return [{"prediction": each.text} for each in written]
+
+    inputs = [column if sample.rows[0].has(column) else "translation"]
+    return Pipeline(inputs, run, {"prediction": None}, NO_TEXT, check=check_each_row(read))
+
+
+def _metrics(tallies: Mapping[str, Tensor], task: TaskConfig) -> dict[str, float]:
+    return {name: text_metric(name, tallies[name].numpy()) for name in TEXT_METRICS if name in tallies}
+
+
+TEXT_TO_TEXT = Task(
+    kind=SEQ2SEQ,
+    reader=TranslationDatasetBuilder,
+    head=None,
+    stock_class="ForSeq2SeqLM",
+    metrics=_metrics,
+    pipeline=_build_pipeline,
+    title="text-to-text model",
+    hub_task="text-generation",
+    peft_task="SEQ_2_SEQ_LM",
+    bodies=(ENCODER_DECODER,),
+    model_types=("t5", "mt5", "umt5", "bart", "marian"),
+    outputs=(),
+    usage=_USAGE,
+)

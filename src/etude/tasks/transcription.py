@@ -1,0 +1,150 @@
+"""Transcribing recordings of any length, with a CTC head or with Whisper, and the rates of their errors."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from etude.data.audio.clips import BadClip, Clip
+from etude.data.audio.decoding import import_speech_library
+from etude.data.audio.features import input_features
+from etude.data.audio.pauses import cut_at_pauses
+from etude.data.audio.transcripts import TranscriptDatasetBuilder, normalize_transcript
+from etude.data.io.rows import Row
+from etude.data.text.tokenizer import Tokenizer
+from etude.errors import ConfigError
+from etude.model.config import SPEECH_DECODER, SPEECH_ENCODER, SPEECH_SEQ2SEQ, WAVE_ENCODER, TaskConfig
+from etude.model.encoder_decoder import EncoderDecoder
+from etude.model.heads import TaskNetwork, Transcriber
+from etude.model.networks import Network
+from etude.tasks.audio import ClipFinder, usable_clips
+from etude.tasks.base import Answer, Pipeline, TableSample, Task, in_row_order, map_by_length
+from etude.tasks.ctc import collate_audio, count_frames, decode_frames
+from etude.tasks.metrics import safe_divide
+from etude.tasks.text_metrics import space_out
+from etude.tasks.whisper import collate_spectrograms, find_language, list_languages, start_tokens
+from etude.utils.logging import logger
+
+ERROR_RATES = ("wer", "cer")
+_WHISPER_ROW = 256  # the tokens that a window counts as in a batch. Decoding gains from several at once.
+_USAGE = """import librosa
+from transformers import AutoProcessor
+
+processor, (wave, rate) = AutoProcessor.from_pretrained(folder), librosa.load("recording.wav", sr=16000)
+inputs = processor(wave, sampling_rate=rate, return_tensors="pt")
+print(processor.batch_decode({}))"""
+
+
+@torch.no_grad()
+def transcribe(
+    network: Network, tokenizer: Tokenizer, clips: Sequence[Clip], language: str | None = None
+) -> list[str]:
+    """Return each clip's transcript. One that is longer than the model reads is cut at its pauses."""
+    features = input_features(network.architecture)
+    seconds = (network.seq_len - 1) * features.stack / features.frames_per_second
+    if isinstance(network, EncoderDecoder):
+        seconds = network.architecture.context / features.frames_per_second
+    by_clip = [cut_at_pauses(clip, seconds) for clip in clips]
+    parts = [part for own in by_clip for part in own]
+    if isinstance(network, EncoderDecoder):
+        texts = iter(_generate(network, tokenizer, parts, language))
+    elif language:
+        raise ConfigError("A language is for Whisper, and this model has a CTC head.")
+    else:
+        assert isinstance(network, TaskNetwork)
+        texts = iter(_label_frames(network, parts))
+    return [" ".join(filter(None, [next(texts) for _ in own])) for own in by_clip]
+
+
+def _label_frames(network: TaskNetwork, clips: Sequence[Clip]) -> list[str]:
+    frames = [count_frames(network, clip) for clip in clips]
+
+    def run(batch: list[int]) -> list[str]:
+        inputs = collate_audio(network, [clips[at] for at in batch]).to(network.device)
+        chosen = network.scores(inputs).argmax(dim=1).cpu().split([frames[at] for at in batch])
+        return [decode_frames(each.tolist(), network.task.labels) for each in chosen]
+
+    return in_row_order(map_by_length(run, frames, network.device))
+
+
+def _generate(
+    network: EncoderDecoder, tokenizer: Tokenizer, clips: Sequence[Clip], language: str | None
+) -> list[str]:
+    most = min(network.target_context, network.generation.get("max_length") or network.target_context)
+    options: dict[str, Any] = {
+        "max_new_tokens": most - len(start_tokens(network)),
+        "return_timestamps": False,
+    }
+    code = language and find_language(network, language)
+    if list_languages(network):
+        options |= {"task": "transcribe"} | ({"language": code} if code else {})
+
+    def run(batch: list[int]) -> list[str]:
+        source = collate_spectrograms(network, [clips[at] for at in batch]).to(network.device)
+        return [tokenizer.decode(tokens).strip() for tokens in network.generate(source, **options)]
+
+    return in_row_order(map_by_length(run, [_WHISPER_ROW] * len(clips), network.device))
+
+
+def tally_errors(transcripts: Sequence[str], references: Sequence[str]) -> dict[str, NDArray[np.float64]]:
+    """Return [rows, 2] for `wer` and for `cer`: a row's errors, and the length of its normalised reference."""
+    jiwer, tallies = import_speech_library("jiwer"), {name: list[tuple[int, int]]() for name in ERROR_RATES}
+    for pair in zip(references, transcripts, strict=True):
+        plain = list(map(normalize_transcript, pair))
+        aligned = jiwer.process_words(*map(space_out, plain)), jiwer.process_characters(*plain)
+        for name, own in zip(ERROR_RATES, aligned, strict=True):
+            wrong = own.substitutions + own.deletions
+            tallies[name].append((wrong + own.insertions, wrong + own.hits))
+    return {name: np.array(rows, np.float64) for name, rows in tallies.items()}
+
+
+def _build_pipeline(network: Network, tokenizer: Tokenizer, sample: TableSample) -> Pipeline[Answer]:
+    finder = ClipFinder(network, sample.rows, sample.text)
+
+    def run(rows: Sequence[Row]) -> list[Answer]:
+        found, report = finder.clips(rows)
+        if report:
+            logger.warning(report)
+        texts = iter(transcribe(network, tokenizer, list(usable_clips(found).values()), sample.language))
+        return [
+            {"prediction": None, "error": each.reason}
+            if isinstance(each, BadClip)
+            else {"prediction": next(texts)}
+            for each in found
+        ]
+
+    return Pipeline([finder.column], run, {"prediction": None}, "no recording, so their prediction is null")
+
+
+def _metrics(tallies: Mapping[str, Tensor], task: TaskConfig) -> dict[str, float]:
+    return {name: safe_divide(*tallies[name].tolist()) for name in ERROR_RATES if name in tallies}
+
+
+CTC_TRANSCRIPTION = Task(
+    kind=Transcriber.kind,
+    reader=TranscriptDatasetBuilder,
+    head=Transcriber,
+    stock_class="ForCTC",
+    metrics=_metrics,
+    pipeline=_build_pipeline,
+    title="speech recogniser",
+    hub_task="automatic-speech-recognition",
+    bodies=(SPEECH_ENCODER, WAVE_ENCODER),
+    model_types=("wav2vec2", "hubert"),
+    usage=_USAGE.format("model(**inputs).logits.argmax(-1)"),
+    per_token=True,
+)
+WHISPER_TRANSCRIPTION = replace(
+    CTC_TRANSCRIPTION,
+    kind=SPEECH_SEQ2SEQ,
+    head=None,
+    stock_class="ForSpeechSeq2Seq",
+    bodies=(SPEECH_DECODER,),
+    model_types=("whisper",),
+    outputs=(),
+    usage=_USAGE.format("model.generate(**inputs), skip_special_tokens=True"),
+)
