@@ -57,7 +57,7 @@ def fetch_model(name: str, scratch: Path) -> Path:
     from huggingface_hub import snapshot_download, utils
 
     utils.disable_progress_bars()
-    return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "model*.safetensors"]))
+    return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.model", "model*.safetensors"]))
 
 
 def _write_random_adapter(base: Path, folder: Path) -> None:

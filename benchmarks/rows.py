@@ -15,7 +15,8 @@ Row = dict[str, Any]
 DATA_HELP = (
     "real rows instead of made-up ones. The folder has stsb/*.csv (STS-B: sentence1), sst2/*.tsv (SST-2: "
     "sentence), dialogsum/*.jsonl (DialogSum: dialogue, summary), preference/polite/*.jsonl (the preference "
-    "data of Sebastian Raschka's LLMs-from-scratch: prompt, chosen, rejected), text/books/*.txt (novels from "
+    "data of Sebastian Raschka's LLMs-from-scratch: prompt, chosen, rejected), nli-triplets/*.jsonl (from "
+    "SNLI: anchor, positive, negative), text/books/*.txt (novels from "
     "Project Gutenberg) and text/other-scripts/*.txt (books in other scripts)"
 )
 SHORT_SYSTEM_PROMPT = (
@@ -42,6 +43,8 @@ PREFERENCES = Source("preference/polite/*.jsonl", {**INSTRUCTIONS.columns, "reje
 DIALOGUES = Source("dialogsum/*.jsonl", {"dialogue": (40, 250), "summary": (10, 40)}, range(1, 251))
 PARAGRAPHS = Source("text/books/*.txt", {"text": (5, 100)}, range(1, 501))  # which fit in GPT-2
 LONG_PARAGRAPHS = Source("text/books/*.txt", {"text": (100, 300)}, range(100, 301))
+PASSAGES = Source("text/books/*.txt", {"text": (60, 200)}, range(60, 201))  # about as long as SQuAD's
+TRIPLETS = Source("nli-triplets/*.jsonl", {"anchor": (6, 24), "positive": (4, 12), "negative": (4, 12)})
 ANY_SCRIPT = Source("text/*/*.txt", {"text": (5, 100)})
 
 

@@ -6,16 +6,17 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks import gpu_speed, post_training, training
+from benchmarks import gpu_speed, post_training, task_speed, training
 from benchmarks.commands import COMMANDS, Command, time_command
 from benchmarks.models import DTYPES, RANDOM_LLAMA, TINY_LLAMA
 from benchmarks.process import in_own_process, machine
 from benchmarks.results import BUSY
 from benchmarks.rows import DATA_HELP
-from benchmarks.workloads import COMPILED, GROUPED, PRECOMPUTED, WORKLOADS, Workload
+from benchmarks.workloads import COMPILED, GROUPED, PRECOMPUTED, TASK_WORKLOADS, WORKLOADS, Workload
 
 _ALL = WORKLOADS | COMMANDS
-_POST_TRAINING = {"dpo": post_training.time_dpo, "grpo": post_training.time_grpo}
+_OWN_TIMING = {"dpo": post_training.time_dpo, "grpo": post_training.time_grpo}
+_OWN_TIMING |= dict.fromkeys(TASK_WORKLOADS, task_speed.time_task)
 _OTHER_PEERS = (COMPILED, GROUPED, PRECOMPUTED)
 _ON_GPU = [name for name, workload in _ALL.items() if workload.device == "cuda"]
 _ON_CPU = [
@@ -24,7 +25,7 @@ _ON_CPU = [
     "C",
     "D",
     "chat-lora",
-    *_POST_TRAINING,
+    *_OWN_TIMING,
     *(name for name in COMMANDS if name not in _ON_GPU),
 ]
 _GROUPED_STEPS = 50  # Trainer sorts this many batches at a time, so fewer would have only the longest rows
@@ -51,7 +52,7 @@ def parse_arguments() -> argparse.Namespace:
     options = parser.parse_args()
     if unknown := [name for name in options.workloads if name not in _ALL]:
         parser.error(f"{unknown[0]} is not one of {', '.join(_ALL)}")
-    untimed = _POST_TRAINING.keys() if options.cold or options.busy else ()
+    untimed = _OWN_TIMING.keys() if options.cold or options.busy else ()
     if named := [name for name in options.workloads if name in untimed]:
         parser.error(f"--cold and --busy are not for {named[0]}")
     if not options.workloads:
@@ -92,7 +93,7 @@ def compare(name: str, workload: Workload | Command, options: argparse.Namespace
         measure = time_command
     else:
         print(flush=True)
-        measure = _POST_TRAINING.get(name, training.time_runs if options.cold else training.time_steps)
+        measure = _OWN_TIMING.get(name, training.time_runs if options.cold else training.time_steps)
     with tempfile.TemporaryDirectory() as folder:
         measure(workload, options, Path(folder))
 

@@ -124,6 +124,48 @@ _CHAT_LORA = Workload(
         },
     },
 )
+_MINILM = Workload(
+    "all-MiniLM-L6-v2, two classes, 32 rows of 25 tokens on average",
+    "classify",
+    layers=6,
+    hidden=384,
+    heads=12,
+    vocab_size=30522,
+    batch_size=32,
+    seq_len=128,
+    dropout=0.1,
+    pretrained="sentence-transformers/all-MiniLM-L6-v2",
+    peers=(TRAINER, COMPILED, GROUPED),
+    steps=16,
+)
+
+
+def _task(title: str, recipe: str, model: str | None, rows: int, seq_len: int, steps: int) -> Workload:
+    """Return a workload of `task_speed.py`, which takes its shape and its dropout from its model."""
+    peer = "sentence-transformers" if recipe == "embedder" else TRAINER
+    own = {"batch_size": rows, "seq_len": seq_len, "steps": steps, "peers": (peer,)}
+    return replace(_MINILM, title=title, recipe=recipe, pretrained=model or _MINILM.pretrained, **own)
+
+
+TASK_WORKLOADS = {
+    "qa": _task("all-MiniLM-L6-v2, 16 questions on passages of 60 to 200 words", "qa", None, 16, 384, 8),
+    "embedder": _task("all-MiniLM-L6-v2, 64 triplets of sentences", "embedder", None, 64, 256, 8),
+    "seq2seq": _task(
+        "t5-small, 8 dialogues with their summaries", "seq2seq", "google-t5/t5-small", 8, 512, 6
+    ),
+    "whisper": replace(
+        _task("whisper-tiny, 4 recordings", "transcribe", "openai/whisper-tiny", 4, 1500, 4),
+        more={"objective.language": "en"},
+    ),
+    "wav2vec2": _task(
+        "wav2vec2-base, 4 recordings of 2 to 9 seconds",
+        "transcribe",
+        "facebook/wav2vec2-base-960h",
+        4,
+        1500,
+        4,
+    ),
+}
 WORKLOADS = {
     "A": Workload(
         "GPT-2 architecture, 4 layers, hidden size 256, vocabulary 8,192, 16 x 256 tokens",
@@ -159,20 +201,7 @@ WORKLOADS = {
         dropout=0.1,
         pretrained="distilbert/distilgpt2",
     ),
-    "D": Workload(
-        "all-MiniLM-L6-v2, two classes, 32 rows of 25 tokens on average",
-        "classify",
-        layers=6,
-        hidden=384,
-        heads=12,
-        vocab_size=30522,
-        batch_size=32,
-        seq_len=128,
-        dropout=0.1,
-        pretrained="sentence-transformers/all-MiniLM-L6-v2",
-        peers=(TRAINER, COMPILED, GROUPED),
-        steps=16,
-    ),
+    "D": _MINILM,
     "chat-lora": _CHAT_LORA,
     "dpo": replace(
         _CHAT_LORA,
@@ -198,6 +227,7 @@ WORKLOADS = {
         },
         sizes={},
     ),
+    **TASK_WORKLOADS,
     "electra": Workload(
         "ELECTRA, 4 layers, hidden size 256 (the generator's 64), vocabulary 30,522, 32 x 128 tokens",
         "electra",

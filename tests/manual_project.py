@@ -5,9 +5,11 @@ import shutil
 from pathlib import Path
 from string import ascii_letters
 
+import stock_models
+
 import task_rows
 import tones
-from support import ANIMALS, PLACES, stories, tiny_settings, train, write, write_rows, write_store
+from support import ANIMALS, PLACES, read_rows, stories, tiny_settings, train, write, write_rows, write_store
 
 # A folder of a hub model's name is taken before the hub is asked.
 STAND_INS = {
@@ -37,6 +39,10 @@ def build(folder):
         run = train(tiny | {"out": "runs/first" if recipe == "gpt" else f"bases/{recipe}"}, recipe)
         for name in names:
             shutil.copytree(run.folder / "model", name)
+    for name, stock in {"google-t5/t5-small": "t5", "openai/whisper-tiny": "whisper"}.items():
+        stock_models.saved(stock, name)
+    heard = [{"audio": row["audio"], "text": row["label"]} for row in read_rows(hums)]
+    tones.write_csv("transcripts.csv", heard)
     rows = {"model.pretrained": STAND_INS["bert"][0], "data.train": "rows.csv", "train.steps": 2}
     train(rows | {"out": "runs/rows"}, "classify")
 
@@ -65,6 +71,9 @@ def _tables():
     tones.write_csv("reviews.csv", moods)
     write("dev.tsv", "sentence\tlabel\n" + "".join(f"{text}\t{int(good)}\n" for text, good in reviews[:8]))
     write_rows("pairs.jsonl", task_rows.preferences(40))
+    write_rows("questions.jsonl", task_rows.questions(40))
+    write_rows("triplets.jsonl", task_rows.triplets(40))
+    write_rows("summaries.jsonl", task_rows.translations(40))
     write_rows("entailment.jsonl", [{"a": text, "b": "a pet", "label": good} for text, good in reviews])
     write_rows("rows.jsonl", task_rows.instruct(40))
     write_rows("held-out-rows.jsonl", task_rows.instruct(4, seed=1))

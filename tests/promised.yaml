@@ -5,7 +5,7 @@ etude.EtudeError: exit_status
 etude.Model: embed generate network predict source stream tokenizer
 etude.Model.embed(): 0:texts !texts text_column audio_column **
 etude.Model.generate(): 0:prompt **
-etude.Model.predict(): 0:rows !rows text_column choice_column audio_column
+etude.Model.predict(): 0:rows !rows text_column choice_column audio_column language
 etude.Model.stream(): 0:prompt **
 etude.Plan: memory parameters steps time fits
 etude.RunResult: folder report status reason step steps best_step metrics details verdict curve model
@@ -18,7 +18,7 @@ etude.generate(): 0:model !model 1:prompt tensor quiet ** quantize precision
 etude.load(): 0:model !model device quiet quantize precision
 etude.plan(): 0:recipe quiet ** overwrite corpus_size
 etude.predict(): 0:model !model 1:file !file output text_column choice_column audio_column quiet encoding quantize
-  precision processes tensor
+  precision processes tensor language
 etude.prepare(): 0:recipe quiet **
 etude.recipes(): 0:name
 etude.report(): '* output quiet'
@@ -26,7 +26,7 @@ etude.search(): 0:run !run task fine_tuning quiet **
 etude.train(): 0:recipe overwrite quiet **
 etude.extend: Batch Callback Causal CausalBatch CausalLM ClassBatch Classify Config Continuous Derived Feed EvalResult
   Illustration Interrupted Layout Masked MaskedBatch MaskedLM Masker ModelInput Network Objective Output Passage
-  Piece Run Setup Shuffled Splits Stream Tensors decoded labelled_pieces token_pieces Metric
+  Piece Run Setup Shuffled Splits Stream Tensors decoded labelled_pieces token_pieces Metric HeldOutScores
 etude.extend.Batch(): 0:counts !counts 1:tokens !tokens
 etude.extend.Batch: counts tokens
 etude.extend.Callback: after_step after_validation after_finish state
@@ -60,7 +60,7 @@ etude.extend.Objective.illustrate(): 0:example !example 1:stream !stream
 etude.extend.Objective.before_phase(): ''
 etude.extend.Objective.before_epoch(): 0:epoch !epoch
 etude.extend.Objective.before_run(): 0:precision !precision
-etude.extend.Output(): 0:terms !terms 1:tallies 2:carried 3:answers
+etude.extend.Output(): 0:terms !terms 1:tallies 2:carried 3:answers 4:features
 etude.extend.Output: terms tallies carried answers
 etude.extend.Passage: window length
 etude.extend.Passage.window(): 0:start_id !start_id
@@ -92,20 +92,21 @@ etude prepare: ''
 etude eval: --limit --output --text-column --label-column --choice-column --audio-column --context --stride --wikitext
   --scoring --pattern --label-words --shots --shots-from --seed --fit-on --layer --per-frame --window --hidden --tensor
   --json --answers-from --encoding --rope-factor --rope-theta --quantize --precision --mask-probability --generator
-  --processes --chat --max-new-tokens
+  --processes --chat --max-new-tokens --language --beams --prefix --dimensions
 etude generate: --prompt --input --interactive --chat --max-new-tokens --temperature --top-k --top-p --repetition-penalty
-  --stop --samples --seed --tensor --json --encoding --quantize --precision
+  --stop --samples --seed --tensor --json --encoding --quantize --precision --beams
 etude predict: --output --text-column --choice-column --audio-column --encoding --quantize --precision --processes
-  --tensor
+  --tensor --language
 etude embed: --output --pooling --layer --normalize --context --text-column --audio-column --encoding --quantize
-  --precision --processes --tensor
+  --precision --processes --tensor --prompt --dimensions
 etude export: --format --dtype --shape
 etude search: --speedup --milliseconds --method --task --candidates --generations --length --seed --json
 etude report: --output
 etude recipes: --schema
 recipes: bert choice classify cloze debias distill electra finetune glm gpt gpt2 instruct mockingjay supernet tag
-  tera xl reward dpo grpo
-tasks: perplexity masked lambada choice classify tag seat crows probe answers preference
+  tera xl reward dpo grpo embedder qa seq2seq transcribe
+tasks: perplexity masked lambada choice classify tag seat crows probe answers preference qa retrieval similarity
+  transcripts
 keys: out seed phases callbacks data.train data.valid data.test data.seq_len data.text_column data.audio_column
   data.label_column data.group_column data.documents data.packing data.isolate_documents data.long_recordings data.cache_features
   data.split_seed data.confidential data.cache tokenizer.pretrained tokenizer.kind tokenizer.lowercase tokenizer.vocab_size
@@ -145,6 +146,12 @@ objective classify_audio: objective.problem objective.labels objective.loss obje
   objective.layer objective.numbered objective.one_logit objective.threshold objective.summary_rows
 objective choice: objective.choice_column objective.answers_from
 objective tag: objective.labels objective.tag_names
+objective qa: objective.max_answer_tokens
+objective embedder: objective.loss objective.scale objective.matryoshka objective.pooling objective.query_prompt
+  objective.document_prompt
+objective seq2seq: objective.prefix objective.beams
+objective transcribe: objective.mask_probability objective.language
+objective transcribe_whisper: objective.language
 objective cloze: objective.preset objective.pattern objective.label_words objective.choice_column objective.loss
   objective.length_penalty objective.prompts objective.prompt_encoder objective.prompt_init objective.infilling_ratio
   objective.answers_from

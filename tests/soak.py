@@ -55,7 +55,7 @@ SHARDS = TWO | {"parallel.shard": True}
 TRIALS = {
     **{case: (case, {}, 3) for case in ("causal", "masked", "electra", "glm", "xl", "tera", "classify")},
     **{case: (case, {}, 2) for case in ("distill_causal", "supernet", "debias", "lora")},
-    **{case: (case, {}, 2) for case in ("dpo", "reward")},
+    **{case: (case, {}, 2) for case in ("dpo", "reward", "qa", "embedder", "seq2seq", "transcribe")},
     "grpo": ("grpo", {}, 3),
     "grpo with a reference": ("grpo-lora", {}, 1),
     "phases": ("causal", {"phases": [{"share": 0.5, "data.seq_len": 8}, {"share": 0.5}]}, 2),

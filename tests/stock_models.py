@@ -1,4 +1,4 @@
-"""Tiny encoder-decoders and speech models of `transformers`, saved with all the files that published ones have."""
+"""Tiny encoder-decoders and speech models of `transformers`, with the files that published ones have."""
 
 import io
 import json

@@ -8,7 +8,7 @@ from etude.evaluation.result import EvalResult
 from etude.model.backbone import ModelInput
 from etude.model.layout import Layout
 from etude.model.networks import CausalLM, MaskedLM, Network
-from etude.objectives.base import Batch, Objective, Output, Tensors
+from etude.objectives.base import Batch, HeldOutScores, Objective, Output, Tensors
 from etude.objectives.finetune.classify import ClassBatch, Classify
 from etude.objectives.illustration import Illustration, Piece, decoded, labelled_pieces, token_pieces
 from etude.objectives.pretrain.causal import Causal, CausalBatch
@@ -31,6 +31,7 @@ __all__ = [
     "Derived",
     "EvalResult",
     "Feed",
+    "HeldOutScores",
     "Illustration",
     "Interrupted",
     "Layout",

@@ -138,7 +138,7 @@ def test_a_tokenizer_that_transformers_saved(tiny, trained):
     [
         ({"hidden_size": 64}, "has shape"),
         ({"num_hidden_layers": 3}, r"lack model\.layers\.2"),
-        ({"model_type": "t5"}, "t5 is not a causal or masked"),
+        ({"model_type": "vit"}, "vit is not a causal or masked"),
         ({"etude_format": 99}, "later Etude"),
     ],
 )

@@ -153,6 +153,9 @@ def entries_for(case):
         "classify": table("several_labels" if case == "multi-label" else "classify", 9, 1),
         "choice": table("choice", 9, 1),
         "tag": table("tag", 9, 1),
+        "qa": table("questions", 9, 1),
+        "retrieval": table("triplets", 9, 1),
+        "answers": table("translations", 9, 1),
         "preference": table("preferences", 9, 1),
     }
     data |= {"probe": "hums.csv", "classify": "hums.csv"} if "hums" in cases.CASES[case][1] else {}
@@ -175,6 +178,9 @@ TASKS_BY_CASE = {
     "choice": ["choice"],
     "tag": ["tag"],
     "reward": ["preference"],
+    "qa": ["qa"],
+    "embedder": ["retrieval"],
+    "seq2seq": ["answers"],
     "cloze": ["choice"],
     "distill_causal": ["perplexity"],
     "supernet": ["masked"],

@@ -176,7 +176,7 @@ def predict_command(
     quantize: arguments.Quantize = None,
     precision: arguments.Precision = "auto",
 ) -> None:
-    """Give each row of a file its label, entities, answer, translation, transcript, reward or filled masks."""
+    """Give each row of a file its label, entities, answer, transcript, reward or filled masks."""
     from etude.data.io.writers import to_json_line
     from etude.workflows.multiprocess import ModelOptions
     from etude.workflows.predict import predict

@@ -107,7 +107,7 @@ class ScoredInputs(Movable):
 def collate_targets(
     source: ModelInput, start: Sequence[int], targets: Sequence[NDArray[np.integer]]
 ) -> tuple[EncoderDecoderInput, Tensor]:
-    """Return the input in which the decoder reads each target after the `start`, and the tokens to predict."""
+    """Return the input whose decoder reads each target after the `start`, and the tokens to predict."""
     rows = [np.concatenate([start, target]) for target in targets]
     decoder = ScoredInputs.causal(rows, [np.arange(len(row)) >= len(start) for row in rows], share=False)
     inputs = EncoderDecoderInput(

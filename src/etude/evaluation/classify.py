@@ -27,6 +27,7 @@ from etude.data.labelled.labels import (
 from etude.data.labelled.targets import refuse_summary_rows
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, ModelError
+from etude.evaluation.correlation import correlation, tally_correlations
 from etude.evaluation.likelihood import Request, count_cut_rows, encode_requests, log_likelihoods
 from etude.evaluation.registry import EvalOptions
 from etude.evaluation.result import BOOTSTRAP_DRAWS, EvalResult, bootstrap_stderr, mean_with_stderr
@@ -233,17 +234,12 @@ def _regression_result(
 ) -> EvalResult:
     true = torch.from_numpy(to_target_array([targets[index] for index in scored], task.problem, 1))
     metrics = class_metrics(class_tallies(scores, true, task.problem, held_out=True), task.problem)
-    ranks = class_tallies(_ranks(scores[:, 0])[:, None], _ranks(true), task.problem, held_out=True)
-    metrics["spearman"] = class_metrics(ranks, task.problem)["pearson"]
+    metrics["spearman"] = correlation(
+        tally_correlations(scores[:, 0].numpy(), true.numpy())["spearman"].sum(0)
+    )
     metrics |= mean_with_stderr("mae", (scores[:, 0] - true).abs().tolist())
     predictions = table.merge_answers(scored, class_answers(scores, task))
     return EvalResult(metrics | {"rows": len(scored)}, {}, predictions)
-
-
-def _ranks(values: Tensor) -> Tensor:
-    """Return the values' ranks, with equal values sharing the mean of theirs."""
-    _, indices, counts = np.unique(values.numpy(), return_inverse=True, return_counts=True)
-    return torch.from_numpy((np.cumsum(counts) - (counts - 1) / 2)[indices])
 
 
 def evaluate_choice(model: Model, data: str, options: EvalOptions) -> EvalResult:

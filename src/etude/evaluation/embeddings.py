@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from etude.data.labelled.text_pairs import PairColumns, TextPair
 from etude.errors import DataError, ModelError
+from etude.evaluation.correlation import correlation, tally_correlations
 from etude.evaluation.registry import EvalOptions
 from etude.evaluation.result import EvalResult, bootstrap_stderr, mean_with_stderr
 from etude.evaluation.rows import EvalRows
@@ -58,8 +59,8 @@ def evaluate_similarity(model: Model, data: str, options: EvalOptions) -> EvalRe
     table, scored, pairs = _read_pairs(data, options)
     if pairs[0].score is None:
         raise DataError(
-            f"{data} has no column of scores. Name one with --label-column, or if all its pairs match, use the "
-            "task `retrieval`."
+            f"{data} has no column of scores. Name one with --label-column, or if all its pairs match, "
+            "use the task `retrieval`."
         )
     cosines, scores = find_cosines(model, pairs, options.dimensions), np.array([pair.score for pair in pairs])
     metrics: dict[str, float] = {}
@@ -131,28 +132,3 @@ def _embed(model: Model, texts: Sequence[str], prompt: str | None, dimensions: i
     return np.stack(
         encoder.embed(rows) if encoder else options.embed_texts(model.network, model.tokenizer, rows)
     )
-
-
-def tally_correlations(first: NDArray[Any], second: NDArray[Any]) -> dict[str, NDArray[np.float64]]:
-    """Return, for `spearman` and `pearson`, the [rows, 6] whose sum gives that `correlation`."""
-
-    def moments(x: NDArray[np.float64], y: NDArray[np.float64]) -> NDArray[np.float64]:
-        return np.stack([np.ones_like(x), x, y, x * x, y * y, x * y], axis=1)
-
-    x, y = first.astype(np.float64), second.astype(np.float64)
-    return {"spearman": moments(_quantiles(x), _quantiles(y)), "pearson": moments(x, y)}
-
-
-def _quantiles(values: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Return the ranks as shares of their number. Equal values get the mean of theirs."""
-    _, groups, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return ((counts.cumsum() - counts / 2) / len(values))[groups]
-
-
-def correlation(moments: Any) -> float:
-    """Return Pearson's correlation from summed moments, or 0 if either side is constant."""
-    count, x, y, xx, yy, xy = map(float, moments)
-    spreads = count * xx - x * x, count * yy - y * y
-    if spreads[0] <= 1e-12 * count * xx or spreads[1] <= 1e-12 * count * yy:
-        return 0.0
-    return float((count * xy - x * y) / (spreads[0] * spreads[1]) ** 0.5)

@@ -76,7 +76,7 @@ def ctc_files(architecture: TransformerConfig, masks_padding: bool) -> dict[str,
     assert architecture.task is not None
     labels = architecture.task.labels
     unknown = next((label for label in labels if label.strip("<>[]").lower() == "unk"), UNKNOWN)
-    roles = {
+    roles: dict[str, str | None] = {
         "pad_token": labels[find_blank(labels)],
         "unk_token": unknown,
         "word_delimiter_token": WORD_BREAK,

@@ -40,7 +40,7 @@ class AudioInput(ModelInput):
 
 @dataclass(frozen=True, kw_only=True)
 class WaveInput(ModelInput):
-    """A batch of waveforms. Its `tokens` are their samples, and its layout is of the frames made from those."""
+    """A batch of waveforms. Its `tokens` are their samples, and its layout is that of their frames."""
 
     samples: list[int]  # of each clip
     masked: Tensor | None = None  # [frames]: those to hide in training

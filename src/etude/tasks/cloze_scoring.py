@@ -238,7 +238,7 @@ def adapt_cloze_task(network: Network, sample: TableSample) -> ClozeTask:
     """Return the model's own task, for a table that may have other names for its columns."""
     assert network.cloze is not None
     task: ClozeTask = network.cloze.task
-    rows, text, _ = sample
+    rows, text, _, _ = sample
     own = list(task.text_columns)
     if task.choice_columns:
         found = find_question_columns(sample, own, task.choice_columns)

@@ -90,7 +90,8 @@ def ctc_loss(
     if logits.device.type == "mps" or torch.are_deterministic_algorithms_enabled():
         log_probs = log_probs.cpu()
     flat = torch.tensor([label for own in targets for label in own], device=log_probs.device)
-    return F.ctc_loss(log_probs, flat, frames, list(map(len, targets)), blank, "sum").to(logits.device)
+    lengths = torch.tensor(frames), torch.tensor(list(map(len, targets)))
+    return F.ctc_loss(log_probs, flat, *lengths, blank, "sum").to(logits.device)
 
 
 def decode_frames(chosen: Sequence[int], labels: Sequence[str]) -> str:

@@ -8,7 +8,7 @@ import re
 import string
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -37,7 +37,8 @@ _PUNCTUATION = re.compile(f"[{re.escape(string.punctuation)}、。，！？：�
 _USAGE = """question, context = "Where is the station?", "The station is past the bridge."
 inputs = tokenizer(question, context, return_tensors="pt")
 outputs = model(**inputs)
-print(tokenizer.decode(inputs.input_ids[0, outputs.start_logits.argmax() : outputs.end_logits.argmax() + 1]))"""
+start, end = outputs.start_logits.argmax(), outputs.end_logits.argmax()
+print(tokenizer.decode(inputs.input_ids[0, start : end + 1]))"""
 
 
 class Window(NamedTuple):
@@ -107,7 +108,7 @@ def _build_window(
 ) -> Window:
     """Put the question and a part of the context in the places of the two texts of an encoded `pair`."""
     texts = {0: question, 1: context[own.start : own.stop]}
-    pieces, types, first = [], [], 0
+    pieces, types, first = list[Any](), list[int](), 0
     for id_, type_, text in zip(pair.ids, pair.type_ids, pair.sequence_ids, strict=True):
         if text is None or text in texts:
             first = sum(map(len, pieces)) if text == 1 else first

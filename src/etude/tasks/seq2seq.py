@@ -33,8 +33,9 @@ from etude.tasks.text_metrics import text_metric
 TEXT_METRICS = ("exact_match", "rouge_l", "bleu", "chrf")
 _USUAL_NEW_TOKENS = 256  # for a model that names no limit, where `transformers` would stop after 20
 _LANGUAGE_CODE = re.compile(r">>\w+<<")
-_USAGE = """text = getattr(model.config, "etude_task", {}).get("prefix", "") + "The station is past the bridge."
-print(tokenizer.decode(model.generate(**tokenizer(text, return_tensors="pt"))[0], skip_special_tokens=True))"""
+_USAGE = """prefix = getattr(model.config, "etude_task", {}).get("prefix", "")
+written = model.generate(**tokenizer(prefix + "The station is past the bridge.", return_tensors="pt"))
+print(tokenizer.decode(written[0], skip_special_tokens=True))"""
 
 
 class Written(NamedTuple):

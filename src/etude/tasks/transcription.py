@@ -91,7 +91,7 @@ def _generate(
 
 
 def tally_errors(transcripts: Sequence[str], references: Sequence[str]) -> dict[str, NDArray[np.float64]]:
-    """Return [rows, 2] for `wer` and for `cer`: a row's errors, and the length of its normalised reference."""
+    """Return [rows, 2] for `wer` and for `cer`: a row's errors, and its normalised reference's length."""
     jiwer, tallies = import_speech_library("jiwer"), {name: list[tuple[int, int]]() for name in ERROR_RATES}
     for pair in zip(references, transcripts, strict=True):
         plain = list(map(normalize_transcript, pair))

@@ -163,7 +163,7 @@ class Evaluator:
         tallies: Tensors,
         micro_batch_size: int,
     ) -> tuple[Jackknife, dict[int, Any]]:
-        """Return one source's sums, with each example's `tallies`, and this rank's predictions by position."""
+        """Return one source's sums, with its examples' `tallies`, and this rank's predictions by position."""
         objective, context, batch_size = self._objective, self._context, self._config.train.batch_size
         order: Sequence[int] = range(len(examples))[:most]
         # Spreads are found between batches, and would be far too wide for rows that are sorted by label.

@@ -1,4 +1,4 @@
-"""Gradient caching (Gao et al., 2021): a loss over the whole global batch, at any micro-batch size and layout.
+"""Gradient caching (Gao et al., 2021): a loss over the global batch, at any micro-batch size and layout.
 
 The features of all examples are found first, and from them the loss's gradient for each. Every micro-batch
 then makes a backward pass from those gradients alone. A rank's first micro-batch keeps its activations

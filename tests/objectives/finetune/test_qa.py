@@ -1,4 +1,4 @@
-"""Extractive questions: the loss and the answers beside those of `transformers`, and rows as people have them."""
+"""Extractive questions: losses and answers beside those of `transformers`, and rows in every form."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Speech recognition: losses, transcripts and exports beside those of `transformers`, and jiwer's error rates."""
+"""Speech recognition: losses, transcripts and exports beside `transformers`, and jiwer's error rates."""
 
 from pathlib import Path
 

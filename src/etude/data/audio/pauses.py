@@ -11,7 +11,7 @@ _SHORTEST_SECONDS = 0.1
 
 
 def cut_at_pauses(clip: Clip, longest: float) -> list[Clip]:
-    """Return segments of at most `longest` seconds, each of which ends at the quietest moment near its limit."""
+    """Return segments of at most `longest` seconds, each ending at the quietest moment near its limit."""
     parts, start, rate = [], 0, clip.info.rate
     size = max(1, int(longest * rate))
     while clip.info.samples - start > size:

@@ -96,7 +96,7 @@ def _read_entry(row: Row, column: str, entry: Any) -> list[Reference]:
             text = str(text).removesuffix(".0")
         if not is_blank(text):
             row.as_text(text, column)
-            references.append(Reference(text, None if place is None else int(place)))
+            references.append(Reference(str(text), None if place is None else int(place)))
     return references
 
 

@@ -105,8 +105,8 @@ def match_head_rows(task: TaskConfig, saved: TaskConfig | None) -> list[int | No
     The result is None altogether if the saved head was trained for something else.
     """
     if saved and {saved.kind, task.kind} & {QA, CTC}:  # whose outputs are matched exactly, case and all
-        rows = {label: row for row, label in enumerate(saved.labels)}
-        return list(map(rows.get, task.labels)) if saved.kind == task.kind else None
+        places = {label: row for row, label in enumerate(saved.labels)}
+        return list(map(places.get, task.labels)) if saved.kind == task.kind else None
     if saved is None or (saved.kind == TAGGING) != (task.kind == TAGGING):
         return None
     if task.problem == "regression":

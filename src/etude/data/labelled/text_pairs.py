@@ -120,8 +120,8 @@ def _refuse_classes(row: Row, column: str, cells: Sequence[Any], key: str) -> No
     if normalize_name(column).startswith("label") and (has_names or has_three):
         raise DataError(
             f"{row.path}: {column!r} seems to hold classes, and not how similar the two texts are. Keep only "
-            f"the pairs that match, without that column; or if a higher number does mean more similar, name it "
-            f"as {key}."
+            f"the pairs that match, without that column; or if a higher number does mean more similar, "
+            f"name it as {key}."
         )
 
 
@@ -139,7 +139,7 @@ def _read_texts(row: Row, column: str) -> list[str]:
 
 
 class PairDatasetBuilder(RowDatasetBuilder[TextPair]):
-    """Builds a dataset of pairs of texts. Rows with the same anchor stay in one split, unless they have scores."""
+    """Builds a dataset of pairs. Rows with one anchor stay in one split, unless they have scores."""
 
     _unusable_reason = "a text or the score missing"
     own_length: int | None = None  # the tokens that the starting model reads, if it has its own pooling

@@ -150,7 +150,7 @@ class Tokenizer:
         return Tokenizer(backend.to_str(), self.settings | {"pad_token": self.special_token("pad") or end})
 
     def closing_texts(self) -> "Tokenizer":
-        """Return a copy that puts a token after each text, unless it does so already, and has no chat template."""
+        """Return a copy that ends each text with a token, if it did not, and has no chat template."""
         opening, closing = self.affixes
         backend = tokenizers.Tokenizer.from_str(self._pipeline)
         if not closing:
@@ -217,7 +217,7 @@ class Tokenizer:
         return {side: SentencePieceProcessor(model_proto=base64.b64decode(text)) for side, text in stored}
 
     def cut(self, side: str, text: str) -> str:
-        """Return a `source` or a `target` ready to encode: as it is, or with spaces between Marian's pieces."""
+        """Return a `source` or a `target` to encode: as it is, or with spaces between Marian's pieces."""
         return " ".join(self.sentencepiece[side].encode(text, out_type=str)) if self.sentencepiece else text
 
     def encode_pieces(self, texts: Sequence[str], opens: Sequence[bool] = ()) -> list[list[int]]:

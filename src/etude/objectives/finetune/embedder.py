@@ -24,13 +24,8 @@ from etude.data.labelled.text_pairs import PairDatasetBuilder, TextPair
 from etude.data.splits import hash_group
 from etude.data.text.encode import EncodedText
 from etude.errors import ConfigError
-from etude.evaluation.embeddings import (
-    RETRIEVAL_METRICS,
-    correlation,
-    find_cosines,
-    retrieve,
-    tally_correlations,
-)
+from etude.evaluation.correlation import correlation, tally_correlations
+from etude.evaluation.embeddings import RETRIEVAL_METRICS, find_cosines, retrieve
 from etude.hf.import_model import SavedModel
 from etude.hf.inheritance import EMBEDDER_CONFIG, MODULES_FILE
 from etude.hf.pretrained import Pretrained
@@ -108,12 +103,12 @@ class Embedder(TaskObjective[TextPair, Example, EmbedderBatch]):
 
     class Options(ObjectiveConfig):
         loss: Literal["cosent", "mse"] | None = None
-        """For pairs with scores. cosent, the default, learns only their order; mse makes the cosine the score,
-        divided by the largest."""
+        """For pairs with scores. cosent, the default, learns only their order; mse makes the cosine the
+        score, divided by the largest."""
         scale: PositiveFloat = 20.0
         """The factor on cosines, which is one over the temperature."""
         matryoshka: list[PositiveInt] = Field([])
-        """Also train the vectors' first dimensions to work alone, for each of these sizes, such as [64, 128]."""
+        """Also train the vectors' first dimensions to work alone, at these sizes, such as [64, 128]."""
         pooling: Literal["mean", "first", "last", "max"] | None = None
         """Default: a sentence-transformers model's own; else mean for an encoder, and last for a decoder."""
         query_prompt: str | None = None
@@ -141,7 +136,7 @@ class Embedder(TaskObjective[TextPair, Example, EmbedderBatch]):
 
     @classmethod
     def adopt_model_settings(cls, saved: SavedModel, files: RowDatasetBuilder[Any]) -> None:
-        """Keep a sentence-transformers model's way of reading texts, and refuse one that Etude cannot follow."""
+        """Keep a sentence-transformers model's way of reading texts, and refuse one that Etude lacks."""
         assert isinstance(files, PairDatasetBuilder)
         if modules := SentenceModules.read(saved.companion_file, saved.name):
             context = Pretrained(saved.config(), ModelConfig()).saved_architecture.context
@@ -253,7 +248,7 @@ class Embedder(TaskObjective[TextPair, Example, EmbedderBatch]):
         return Output({}, {"truncated": batch.truncated}, features=features | {"scores": batch.scores})
 
     def compare(self, features: Tensors) -> Output:
-        """Return the loss of a global batch, summed over the Matryoshka sizes, and the tallies of the largest."""
+        """Return a global batch's loss, summed over the Matryoshka sizes, and the largest's tallies."""
         score = self._order_pairs if self._is_scored else self._find_positives
         outputs = [
             score({**features, **{role: F.normalize(features[role][:, :size], dim=1) for role in _ROLES}})

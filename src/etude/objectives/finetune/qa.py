@@ -90,7 +90,7 @@ class Qa(HeadObjective[Question, Example, QaBatch]):
         abstains = not all(question.references for question in self.records.train)
         longest = self.options.max_answer_tokens or self._find_longest_answer()
         self.model = self.build_network(["start", "end"], max_answer_tokens=longest, abstains=abstains)
-        # It moves all of a softmax's logits alike, so its gradient is only rounding, which Adam would amplify.
+        # It moves a softmax's logits alike, so its gradient is only rounding, which Adam would amplify.
         self.model.output_layer.bias.requires_grad_(False)
 
     def _find_longest_answer(self) -> int:
@@ -123,7 +123,7 @@ class Qa(HeadObjective[Question, Example, QaBatch]):
             counts={"loss": len(windows)},
             tokens=sum(example.tokens for example in examples),
             inputs=collate_rows(
-                [each.encoded for each in windows], False, [each.outputs for each in windows]
+                [each.encoded for each in windows], False, [each.outputs.tolist() for each in windows]
             ),
             outputs=Layout.of([len(window.outputs) for window in windows], causal=False),
             targets=torch.tensor([own.point_at(each.answer) for each in examples for own in each.windows]),

@@ -93,7 +93,7 @@ class Seq2Seq(HeadObjective[Translation, Example, Seq2SeqBatch]):
         """A text to put before each source, such as "summarize: ". The model remembers it. Default: the
         starting model's own, or the one that a T5 model lists for columns of these names."""
         beams: PositiveInt | None = None
-        """The width of the beam search, in validation and in the exported model. Default: the model's, or 4."""
+        """The width of the beam search, in validation and in the export. Default: the model's, or 4."""
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -122,8 +122,8 @@ class Seq2Seq(HeadObjective[Translation, Example, Seq2SeqBatch]):
         unknown = tokenizer.special_id("unk")
         if unspelled := training and sum(unknown in each.ids for each in targets):
             logger.warning(
-                f"{unspelled:,} of {len(targets):,} targets have characters that the tokenizer lacks, which the "
-                "model can never write. Add them with tokenizer.add_tokens, or start from another model"
+                f"{unspelled:,} of {len(targets):,} targets have characters that the tokenizer lacks, "
+                "which the model can never write. Add them with tokenizer.add_tokens"
             )
         return list(map(Example, sources, targets, records))
 
