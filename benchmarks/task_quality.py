@@ -85,7 +85,7 @@ def with_digits_as_words(table: Path, folder: Path) -> Path:
 
 
 def rows_for_peer(recipe: str, settings: dict[str, Any]) -> list[Row]:
-    """Return the rows that a run with these settings trains on, which leaves out those that it validates on."""
+    """Return the rows that a run with these settings trains on, without those that it validates on."""
     records = RunRequest(read_recipe(recipe, settings), False).prepare().corpus.train
     if recipe == "qa":
         answers = (

@@ -1,6 +1,6 @@
 """Questions, embeddings, text to text and transcripts, as the peers' own examples train them.
 
-Rows are padded to the longest of their batch, which is faster than the fixed length of some of those examples.
+Rows are padded to the longest of their batch, which is faster than the fixed length of some examples.
 """
 
 import json
@@ -74,7 +74,7 @@ def transcribe(folder: str, rows: list[Row], arguments: Arguments) -> Any:
     else:
         model = hf.AutoModelForCTC.from_pretrained(folder, layerdrop=0.0, ctc_loss_reduction="mean")
         model.freeze_feature_encoder()
-        model.base_model.masked_spec_embed.data.zero_()  # which is not saved, and loads as whatever was in memory
+        model.base_model.masked_spec_embed.data.zero_()  # it is not saved, and so loads uninitialised
     hearing, name = processor.feature_extractor, processor.feature_extractor.model_input_names[0]
     examples = [
         {

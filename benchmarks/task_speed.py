@@ -1,4 +1,4 @@
-"""Timing `qa`, `embedder`, `seq2seq` and `transcribe`. The sides take their steps in turn, as in `training.py`."""
+"""Timing `qa`, `embedder`, `seq2seq` and `transcribe`. The sides take their steps in turn."""
 
 import re
 from argparse import Namespace
@@ -16,7 +16,7 @@ _WORDS_A_SECOND = 2.5
 
 
 def draw_rows(recipe: str, sampler: Sampler, folder: Path) -> Iterator[Row]:
-    """Yield rows without end. Questions and recordings are made up, since only their lengths bear on speed."""
+    """Yield rows without end. Questions and recordings are made up, since only their lengths matter."""
     sentences = (text for (text,) in sampler.rows(SENTENCES))
     if recipe == "qa":
         for (context,) in sampler.rows(PASSAGES):

@@ -8,10 +8,10 @@ from cases import AWKWARD_CASES, CASES, case_named, refuses
 
 # Every case runs under FSDP, and under tensor and context parallelism. The rest run the awkward cases.
 FULL = dict.fromkeys(LAYOUTS, AWKWARD_CASES) | {"shards": CASES, "tensor": CASES, "context": CASES}
-# So do those of post-training, which make passes of their own before a step, and exchange what they find.
-FULL = {layout: dict.fromkeys([*names, "dpo", "reward", "grpo"]) for layout, names in FULL.items()}
+# So do those that make passes of their own within a step or before it, and exchange what they find.
+FULL = {layout: dict.fromkeys([*names, "dpo", "reward", "grpo", "embedder"]) for layout, names in FULL.items()}
 QUICK = {
-    "replicas": ["SeveralPasses", "xl", "examples"],
+    "replicas": ["SeveralPasses", "xl", "examples", "embedder"],
     "shards": [*AWKWARD_CASES, "distill_causal", "lora", "dpo", "grpo"],
     "tensor": ["electra", "xl", "experts", "lora"],
     "expert": ["electra"],
