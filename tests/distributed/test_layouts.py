@@ -9,7 +9,9 @@ from cases import AWKWARD_CASES, CASES, case_named, refuses
 # Every case runs under FSDP, and under tensor and context parallelism. The rest run the awkward cases.
 FULL = dict.fromkeys(LAYOUTS, AWKWARD_CASES) | {"shards": CASES, "tensor": CASES, "context": CASES}
 # So do those that make passes of their own within a step or before it, and exchange what they find.
-FULL = {layout: dict.fromkeys([*names, "dpo", "reward", "grpo", "embedder"]) for layout, names in FULL.items()}
+FULL = {
+    layout: dict.fromkeys([*names, "dpo", "reward", "grpo", "embedder"]) for layout, names in FULL.items()
+}
 QUICK = {
     "replicas": ["SeveralPasses", "xl", "examples", "embedder"],
     "shards": [*AWKWARD_CASES, "distill_causal", "lora", "dpo", "grpo"],

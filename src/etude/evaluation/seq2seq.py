@@ -9,7 +9,6 @@ from torch import Tensor
 
 from etude.data.collate import collate_rows, collate_targets
 from etude.data.labelled.sources import Translation, TranslationColumns, unnest
-from etude.data.text.encode import encode_texts
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError
 from etude.evaluation.registry import EvalOptions
@@ -17,9 +16,8 @@ from etude.evaluation.result import EvalResult, bootstrap_stderr, mean_with_stde
 from etude.evaluation.rows import EvalRows
 from etude.model.encoder_decoder import EncoderDecoder
 from etude.tasks.base import join_batches, map_by_length
-from etude.tasks.seq2seq import answer_sources, encode_targets, prepare_sources, suggest_prefix
+from etude.tasks.seq2seq import answer_sources, choose_prefix, encode_sources, encode_targets
 from etude.tasks.text_metrics import Tally, text_metric, text_tallies
-from etude.utils.logging import logger
 
 _MEANS = ("exact_match", "rouge_l")  # the metrics that each row has a value of
 
@@ -39,11 +37,9 @@ def evaluate_targets(
     read = list(map(columns.read, nested))
     scored = table.select_answered(read)
     rows, prefix = list(filter(None, (read[at] for at in scored))), options.prefix
-    if prefix is None and not task.text_columns:  # only Etude records a prefix
-        prefix = suggest_prefix(network.hf_model.config.to_dict(), columns.source, columns.targets[0])
-        if prefix:
-            logger.info(f"Putting {prefix!r} before each source; --prefix chooses another")
-    prefix = task.prefix if prefix is None else prefix
+    if prefix is None:
+        config = network.hf_model.config.to_dict()
+        prefix = choose_prefix(config, task, columns.source, columns.targets[0], "--prefix")
     search = {"max_new_tokens": options.max_new_tokens} | (
         {"num_beams": options.beams} if options.beams else {}
     )
@@ -67,8 +63,7 @@ def evaluate_targets(
 def _score_references(
     network: EncoderDecoder, tokenizer: Tokenizer, rows: Sequence[Translation], prefix: str
 ) -> dict[str, float]:
-    texts = prepare_sources(tokenizer, [row.source for row in rows], prefix)
-    sources = encode_texts(tokenizer, texts, network.seq_len)
+    sources = encode_sources(tokenizer, [row.source for row in rows], prefix, network.seq_len)
     targets = [
         each.ids for each in encode_targets(tokenizer, [row.targets[0] for row in rows], network.seq_len)
     ]

@@ -184,7 +184,7 @@ class SentenceEncoder:
         self._network, self._modules, self._options = network, modules, options
         own_length = modules.find_length(tokenizer) or network.architecture.context
         self._length = options.max_tokens(network.architecture, own_length)
-        self._tokenizer = modules.adapt_tokenizer(tokenizer, self._length)
+        self._tokenizer = modules.adapt_tokenizer(tokenizer)
         self._prompt = modules.find_prompt(options.prompt)
         self.unpooled = modules.count_unpooled_tokens(self._tokenizer, self._prompt)  # of each text's tokens
 

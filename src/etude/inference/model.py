@@ -164,11 +164,16 @@ class Model:
         self, sample: Sequence[Row], named: ColumnChoice, settings: EmbedOptions
     ) -> Pipeline[Vectors]:
         """Return the pipeline that embeds the rows of a table, of which `sample` shows the columns."""
-        encoder, modules = self.sentence_encoder(settings), self._sentence_modules
-        if encoder and modules and modules.prompts and not (modules.prompt or settings.prompt):
+        encoder = self.sentence_encoder(settings)
+        modules = self._sentence_modules if encoder else None
+        if modules and modules.prompts and not (modules.prompt or settings.prompt):
             logger.warning(
                 f"no prompt is used, though the model has {format_names(modules.prompts)}; see --prompt"
             )
+        if settings.prompt and not (modules and modules.find_prompt(settings.prompt)):
+            is_own = settings.uses_model_pooling(self.network.architecture)
+            cause = "the model lists none" if is_own else "--pooling and --layer use none"
+            logger.warning(f"no {settings.prompt} prompt goes before the texts, since {cause}")
         return settings.embedder(self.network, self.tokenizer, sample, named, encoder)
 
     def sentence_encoder(self, settings: EmbedOptions) -> SentenceEncoder | None:

@@ -124,15 +124,13 @@ class SentenceModules:
         """Return the most tokens that it reads of a text, if it or its tokenizer says."""
         return self.max_length or int(tokenizer.settings.get("model_max_length") or 0) or None
 
-    def adapt_tokenizer(self, tokenizer: Tokenizer, length: int) -> Tokenizer:
-        """Return a copy of the tokenizer that reads texts of up to `length` tokens as the library does."""
+    def adapt_tokenizer(self, tokenizer: Tokenizer) -> Tokenizer:
+        """Return a copy of the tokenizer that reads texts as the library does."""
         own = tokenizer.with_settings()
         if self.lower_case:
             steps = [tokenizers.normalizers.Lowercase(), *filter(None, [own.backend.normalizer])]
             own.backend.normalizer = tokenizers.normalizers.Sequence(steps)
-        # There, a special token that a text spells out is that token, and prompts rely on it.
-        own.literal.encode_special_tokens = own.truncating(length).encode_special_tokens = False
-        return own
+        return own.reading_special_tokens  # which prompts rely on
 
     def find_prompt(self, name: str | None) -> str:
         """Return the prompt of this name, or the default. A model need have none for queries or documents."""
@@ -143,7 +141,7 @@ class SentenceModules:
                 f"The model has no prompt {name}. {suggest(name, [*self.prompts, QUERY, DOCUMENT])}"
             )
         names = _DOCUMENT_NAMES if name == DOCUMENT else (name,)
-        return next((self.prompts[each] for each in names if each in self.prompts), self.prompt)
+        return next((self.prompts[each] for each in names if each in self.prompts), "")
 
     def count_unpooled_tokens(self, tokenizer: Tokenizer, prompt: str) -> int:
         """Count the first tokens of a text that the pooling leaves out, because they are the prompt's."""
@@ -160,11 +158,16 @@ class SentenceModules:
 
 
 def with_modules(
-    inherited: Inherited, hidden: int, length: int, pooling: str | None, prompts: Mapping[str, Any]
+    inherited: Inherited,
+    hidden: int,
+    length: int,
+    pooling: str | None,
+    prompts: Mapping[str, str],
+    default: str | None,
 ) -> Inherited:
     """Return a model's inheritance with the files by which sentence-transformers gives a run's vectors.
 
-    Its own modules stay, if it has any. `prompts` replaces fields of the library's config.
+    Its own modules stay, if it has any, and so do the prompts that `prompts` and `default` do not replace.
     """
     files: dict[str, Any] = dict(inherited.files)
     if not has_pooling(files.get(MODULES_FILE)):
@@ -178,7 +181,12 @@ def with_modules(
         flags = {flag: mode == pooling for flag, mode in _POOLING_FLAGS.items()}
         files[f"{files[MODULES_FILE][1]['path']}/config.json"] = {"word_embedding_dimension": hidden, **flags}
     files[_BODY_FILE] = {**files.get(_BODY_FILE, {}), "max_seq_length": length}
-    files[EMBEDDER_CONFIG] = {**files.get(EMBEDDER_CONFIG, {}), **prompts, "similarity_fn_name": "cosine"}
+    config = files.get(EMBEDDER_CONFIG, {})
+    own = dict(config.get("prompts") or {})
+    document = prompts.get(DOCUMENT, next(filter(None, map(own.get, _DOCUMENT_NAMES)), ""))
+    own |= {**prompts} | {name: document for name in _DOCUMENT_NAMES if name in (*own, DOCUMENT)}
+    chosen = {"default_prompt_name": default} if default else {}
+    files[EMBEDDER_CONFIG] = {**config, **chosen, "prompts": own, "similarity_fn_name": "cosine"}
     return replace(inherited, files=files)
 
 

@@ -23,15 +23,16 @@ from etude.tasks.base import (
     Task,
     check_each_row,
     check_header,
-    encode_rows,
     in_row_order,
     map_by_length,
     warn_of_count,
 )
 from etude.tasks.text_metrics import text_metric
+from etude.utils.logging import logger
 
 TEXT_METRICS = ("exact_match", "rouge_l", "bleu", "chrf")
 _USUAL_NEW_TOKENS = 256  # for a model that names no limit, where `transformers` would stop after 20
+_TOKENS_PER_BEAM = 16  # that a beam counts as in a batch, for its cache and its logits
 _LANGUAGE_CODE = re.compile(r">>\w+<<")
 _USAGE = """prefix = getattr(model.config, "etude_task", {}).get("prefix", "")
 written = model.generate(**tokenizer(prefix + "The station is past the bridge.", return_tensors="pt"))
@@ -45,16 +46,25 @@ class Written(NamedTuple):
     is_cut: bool  # whether it reached the limit before its end
 
 
-def suggest_prefix(config: Mapping[str, Any], source: str, target: str) -> str:
-    """Return the prefix that a T5 model's config lists for the task which these columns' names show."""
+def choose_prefix(
+    config: Mapping[str, Any], saved: TaskConfig | None, source: str, target: str, key: str
+) -> str:
+    """Return the prefix that a model was tuned with, or else the one that T5 lists for such columns."""
+    if saved and saved.text_columns:  # which only Etude records
+        return saved.prefix
     task = "summarization" if match_name(SUMMARIES, target) else f"translation_{source}_to_{target}".lower()
     listed = config.get("task_specific_params")
     own = listed.get(task) if isinstance(listed, Mapping) else None
-    return str(own.get("prefix") or "") if isinstance(own, Mapping) else ""
+    prefix = str(own.get("prefix") or "") if isinstance(own, Mapping) else ""
+    if prefix:
+        logger.info(f"Putting {prefix!r} before each source; {key} chooses another")
+    return prefix
 
 
-def prepare_sources(tokenizer: Tokenizer, sources: Sequence[str], prefix: str) -> list[list[str]]:
-    """Return the sources as rows to encode, each after the prefix unless it begins with that already."""
+def encode_sources(
+    tokenizer: Tokenizer, sources: Sequence[str], prefix: str, seq_len: int
+) -> list[EncodedText]:
+    """Encode the sources, each after the prefix unless it begins with that already."""
     rows = []
     for text in (each if each.startswith(prefix) else prefix + each for each in sources):
         code = _LANGUAGE_CODE.match(text) if tokenizer.sentencepiece else None  # Marian's names the target's
@@ -65,12 +75,14 @@ def prepare_sources(tokenizer: Tokenizer, sources: Sequence[str], prefix: str) -
                 else tokenizer.cut("source", text)
             ]
         )
-    return rows
+    return encode_texts(tokenizer.reading_special_tokens, rows, seq_len)  # such as T5's sentinels
 
 
 def encode_targets(tokenizer: Tokenizer, targets: Sequence[str], seq_len: int) -> list[EncodedText]:
     """Encode targets with their end token. One that is truncated has none, since it does not end there."""
-    encoded = encode_texts(tokenizer, [[tokenizer.cut("target", text)] for text in targets], seq_len)
+    encoded = encode_texts(
+        tokenizer.reading_special_tokens, [[tokenizer.cut("target", text)] for text in targets], seq_len
+    )
     return [row._replace(ids=row.ids[:-1], types=row.types[:-1]) if row.truncated else row for row in encoded]
 
 
@@ -88,8 +100,9 @@ def write_targets(
         inputs = collate_rows([sources[at] for at in batch], causal=False).to(network.device)
         return network.generate(replace(inputs, output_positions=None), **options)
 
-    written = []
-    for _, *tokens in in_row_order(map_by_length(run, [len(row.ids) for row in sources], network.device)):
+    written, beams = [], options.get("num_beams") or own.get("num_beams") or 1
+    sizes = [len(row.ids) + _TOKENS_PER_BEAM * beams for row in sources]
+    for _, *tokens in in_row_order(map_by_length(run, sizes, network.device)):
         # BART is made to end at the limit, so an end there is no choice of its own.
         ended = tokenizer.end_id in tokens[: options["max_new_tokens"] - bool(own.get("forced_eos_token_id"))]
         written.append(Written(tokenizer.decode(tokens).strip(), not ended))
@@ -104,8 +117,12 @@ def answer_sources(
     **options: Any,
 ) -> list[Written]:
     """Generate for each text, by default after the model's own prefix, and warn of what was cut."""
-    rows = prepare_sources(tokenizer, sources, network.task.prefix if prefix is None else prefix)
-    written = write_targets(network, tokenizer, encode_rows(tokenizer, rows, network.seq_len), **options)
+    encoded = encode_sources(
+        tokenizer, sources, network.task.prefix if prefix is None else prefix, network.seq_len
+    )
+    warning = f"{{count:,}} of {{total:,}} sources were truncated to {network.seq_len:,} tokens"
+    warn_of_count(warning, sum(each.truncated for each in encoded), len(encoded))
+    written = write_targets(network, tokenizer, encoded, **options)
     warning = "{count:,} of {total:,} answers reached their limit of tokens before they had ended"
     warn_of_count(warning, sum(each.is_cut for each in written), len(written))
     return written

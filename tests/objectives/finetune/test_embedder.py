@@ -267,3 +267,34 @@ def test_classes_are_not_taken_for_scores(labels):
     ]
     with pytest.raises(etude.DataError, match="'label' seems to hold classes"):
         support.train(settings_for(rows), "embedder")
+
+
+def test_pairs_that_are_labelled_as_no_match_are_no_positives():
+    encoder()
+    rows = [
+        {"anchor": r["anchor"], "positive": r["positive"], "label": at % 2} for at, r in enumerate(TRIPLETS)
+    ]
+    assert [each.score for each in objective_of("embedder", settings_for(rows)).records.train] == [0, 1] * 4
+    named = [{"sentence1": "a", "sentence2": text, "gold_label": "neutral"} for text in _TEXTS]
+    with pytest.raises(etude.DataError, match="'gold_label' seems to hold classes"):
+        support.train(settings_for(named), "embedder")
+
+
+@pytest.mark.parametrize(("documents", "are_apart"), [(300, True), (8, False)])
+def test_many_documents_with_several_queries_each_stay_in_one_split(documents, are_apart):
+    encoder()
+    rows = [{"query": f"cat {at}", "passage": f"dog {at % documents}"} for at in range(900)]
+    splits = objective_of("embedder", settings_for(rows, **{"data.valid": 0.1})).records.splits
+    train, valid = (
+        {own.positives[0] for part in splits[name].values() for own in part} for name in ("train", "valid")
+    )
+    assert valid and train.isdisjoint(valid) == are_apart
+
+
+def test_a_default_prompt_is_not_that_of_documents():
+    encoder()
+    model = SentenceTransformer("start", prompts={"query": "cat near "}, default_prompt_name="query")
+    model.save("prompted")
+    for name, encode in (("document", model.encode_document), (None, model.encode)):
+        ours = etude.embed("prompted", _TEXTS[:3], prompt=name, quiet=True)
+        np.testing.assert_allclose(ours, encode(_TEXTS[:3]), atol=1e-5)

@@ -208,3 +208,20 @@ def test_sampling_is_seeded():
     )
     assert first == again != other
     assert len(set(first)) > 1
+
+
+def test_a_further_run_keeps_the_models_own_prefix():
+    stock_models.saved("t5")
+    settings = settings_for([{"text": text, "summary": "The cat."} for text in SOURCES])
+    first = support.train(settings | {"objective.prefix": "near: "}, "seq2seq")
+    assert (
+        objective_of("seq2seq", settings | {"model.pretrained": first.folder}).model.task.prefix == "near: "
+    )
+
+
+def test_rows_are_encoded_as_the_library_does_and_whole_numbers_have_no_point():
+    _, tokenizer = stock_models.saved("t5")
+    rows = [{"source": "The cat </s> sees", "target": 7.0}]
+    ((example,),) = objective_of("seq2seq", settings_for(rows)).splits().sources
+    assert example.source.ids.tolist() == tokenizer(rows[0]["source"]).input_ids
+    assert example.row.targets == ["7"]

@@ -26,7 +26,7 @@ import support
 import tones
 from support import worst_relative_error
 
-TEXTS = ["a cat", "The toad!", "dog", "wren sees"]
+TEXTS = ["cat near", "The toad!", "dog", "wren sees"]
 HALF_A_SECOND = {"sampling_rate": 16000, "return_tensors": "pt", "max_length": 8000}
 
 
@@ -99,6 +99,7 @@ def test_whispers_loss_is_the_librarys_on_the_transcript_and_its_end():
             *processor.tokenizer(f" {text}", add_special_tokens=False).input_ids,
             processor.tokenizer.eos_token_id,
         ]
+        ids = ids[1:] if processor.decode(ids[:1]) == " " else ids  # which Whisper may not begin with
         inputs = processor.feature_extractor(wave, **HALF_A_SECOND) | {
             "decoder_input_ids": torch.tensor([start + ids[:-1]])
         }
@@ -195,6 +196,12 @@ def test_whisper_is_tuned_for_the_language_that_it_hears():
         support.train(settings_for(data), "transcribe").folder / "model"
     )
     assert generation.lang_to_id[f"<|{generation.language}|>"] == heard.item()
+
+
+def test_whisper_is_not_taught_to_begin_with_a_lone_space_which_it_may_not_write():
+    _, processor = stock_models.saved("whisper")
+    (examples,) = objective_of("transcribe", settings_for(table(["天气", "cat"]))).splits().sources
+    assert [processor.decode(each.targets[:-1]) for each in examples] == ["天气", " cat"]
 
 
 def test_a_tera_encoder_learns_to_spell(hums):

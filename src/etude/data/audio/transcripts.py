@@ -8,7 +8,7 @@ import regex
 from etude.config.settings import Settings
 from etude.data.audio.dataset import AudioDatasetBuilder, AudioRecord
 from etude.data.io.columns import ColumnChoice, find_columns, unclear_column_error
-from etude.data.io.rows import Row, is_blank
+from etude.data.io.rows import Row
 from etude.errors import ConfigError
 
 _TRANSCRIPTS = ("text", "transcript", "transcription", "sentence", "normalized_text", "words")
@@ -32,13 +32,7 @@ def find_transcript_column(rows: Sequence[Row], text: ColumnChoice, label: Colum
 
 def read_transcript(row: Row, column: str) -> str | None:
     """Return a row's transcript on one line, or None if it has no word."""
-    value = row.value(column)
-    is_number = isinstance(value, int | float) and not is_blank(value)
-    text = (
-        str(value).removesuffix(".0")
-        if is_number
-        else row.as_text(None if is_blank(value) else value, column)
-    )
+    text = row.as_answer(row.value(column), column)
     return " ".join(text.split()) if normalize_transcript(text) else None
 
 

@@ -124,6 +124,12 @@ class Row:
                 raise self.error(f"{self.format_columns(column)} holds half of a surrogate pair") from None
         return (value or "").replace("\r\n", "\n")
 
+    def as_answer(self, value: Any, column: str) -> str:
+        """Return what `as_text` does, but also take a number, which a table makes of an answer such as 7."""
+        if isinstance(value, int | float):
+            return "" if is_blank(value) else str(value).removesuffix(".0")
+        return self.as_text(value, column)
+
     def items(self, column: str, key: str | None = None) -> list[Any]:
         """Return a cell that must hold or spell a list."""
         value = self.value(column, key)

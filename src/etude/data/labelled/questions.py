@@ -92,11 +92,9 @@ def _read_entry(row: Row, column: str, entry: Any) -> list[Reference]:
         place = None if is_blank(start) else parse_number(start, ".")
         if not is_blank(start) and (place is None or not place.is_integer()):
             raise row.error(f"an answer's start should be a whole number, not {quote_value(start)}")
-        if isinstance(text, int | float) and not is_blank(text):  # a table makes 1990 into a number
-            text = str(text).removesuffix(".0")
-        if not is_blank(text):
-            row.as_text(text, column)
-            references.append(Reference(str(text), None if place is None else int(place)))
+        if (read := row.as_answer(text, column)).strip():
+            written = text if isinstance(text, str) else read  # with its own line ends, which starts count
+            references.append(Reference(written, None if place is None else int(place)))
     return references
 
 

@@ -83,10 +83,7 @@ class TranslationColumns:
     def read(self, row: Row) -> Translation | None:
         """Read a row with any further `references`, or return None if its source or its target is empty."""
         names = [*self.targets, *([_REFERENCES] if row.has(_REFERENCES) else [])]
-        cells = ((name, cell) for name in names for cell in split_references(row, name))
-        targets = [
-            row.as_text(str(cell) if isinstance(cell, int | float) else cell, name) for name, cell in cells
-        ]
+        targets = [row.as_answer(cell, name) for name in names for cell in split_references(row, name)]
         source = row.text(self.source)
         return None if is_blank(source) or not targets else Translation(source, list(dict.fromkeys(targets)))
 

@@ -14,6 +14,7 @@ from etude.data.io.rows import (
     format_names,
     is_blank,
     is_numeral,
+    match_name,
     normalize_name,
     parse_number,
     quote_value,
@@ -34,7 +35,17 @@ _PAIRS = (
     *("sent0 sent1", "text text_pair", "premise hypothesis"),
 )
 _NEGATIVE = re.compile(r"(hard)?neg(ative)?(s|passages|\d*)")
-_SCORES = ("score", "similarity", "similarity_score", "relatedness_score", "label", "labels", "is_duplicate")
+_SCORES: tuple[str, ...] = (
+    "score",
+    "similarity",
+    "similarity_score",
+    "relatedness_score",
+    "label",
+    "labels",
+    "gold_label",
+    "is_duplicate",
+)
+_MANY_DOCUMENTS = 200
 _UNNAMED = ColumnChoice(None, "")
 
 
@@ -70,10 +81,10 @@ class PairColumns:
         if not texts.names:
             names = dict.fromkeys(name for row in rows for name in row.fields)
             negatives = [name for name in names if _NEGATIVE.fullmatch(normalize_name(name))]
-        all_match = negatives or normalize_name(positive).startswith(
-            "pos"
-        )  # then a score is of something else
-        scores = find_columns(rows, label, () if all_match else _SCORES, found)
+        usual = _SCORES
+        if negatives or match_name(_POSITIVES[:4], positive):  # then a score is of something else
+            usual = () if negatives else tuple(name for name in _SCORES if "label" in name)
+        scores = find_columns(rows, label, usual, found)
         if len(scores) > 1 or (negatives and label.names):
             raise DataError(f"{label.key} should name one column of scores, for pairs without negatives.")
         cells = [row.value(name) for name in scores for row in rows if row.has(name)]
@@ -117,7 +128,7 @@ def _refuse_classes(row: Row, column: str, cells: Sequence[Any], key: str) -> No
         isinstance(cell, ClassName) or not (is_numeral(cell) or cell in (0, 1)) for cell in values
     )
     has_three = not has_names and {parse_number(cell, ".") for cell in values} - {-1} == {0, 1, 2}
-    if normalize_name(column).startswith("label") and (has_names or has_three):
+    if "label" in normalize_name(column) and (has_names or has_three):
         raise DataError(
             f"{row.path}: {column!r} seems to hold classes, and not how similar the two texts are. Keep only "
             f"the pairs that match, without that column; or if a higher number does mean more similar, "
@@ -139,9 +150,10 @@ def _read_texts(row: Row, column: str) -> list[str]:
 
 
 class PairDatasetBuilder(RowDatasetBuilder[TextPair]):
-    """Builds a dataset of pairs. Rows with one anchor stay in one split, unless they have scores."""
+    """Builds a dataset of pairs, in which rows that share a text stay in one split."""
 
     _unusable_reason = "a text or the score missing"
+    _by_document = False
     own_length: int | None = None  # the tokens that the starting model reads, if it has its own pooling
 
     def fitted(self, tokenizer: Tokenizer) -> Tokenizer:
@@ -157,6 +169,11 @@ class PairDatasetBuilder(RowDatasetBuilder[TextPair]):
                 f"Every row of {rows[0].path} has the same {columns.score!r}. If all its pairs match, leave "
                 "that column out."
             )
+        # Several queries on one passage would have it in training and in validation both. But a few answers
+        # that many queries share are the very thing to learn, as is a corpus that held-out files search too.
+        matches = [(each.anchor, each.positives[0]) for each in records if each and each.score is None]
+        anchors, documents = (len({match[side] for match in matches}) for side in range(2))
+        self._by_document = given == len(rows) and _MANY_DOCUMENTS <= documents < 0.9 * anchors
         found = {"data.text_column": columns.texts, "data.label_column": columns.score}
         return records, found | {"data.seq_len": self.own_length}
 
@@ -164,4 +181,6 @@ class PairDatasetBuilder(RowDatasetBuilder[TextPair]):
         return [record.anchor, *record.positives, *record.negatives]
 
     def _identifying_texts(self, record: TextPair) -> Sequence[str]:
+        if self._by_document:
+            return record.positives[:1]
         return [record.anchor] if record.score is None else sorted(self._texts(record))

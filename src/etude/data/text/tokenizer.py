@@ -43,6 +43,8 @@ class Tokenizer:
     It is never changed in place: the methods that add tokens or settings return a new tokenizer.
     """
 
+    _spells_special_tokens = True  # whether its `literal` backends take them for ordinary text
+
     def __init__(self, pipeline: "str | Tokenizer", settings: dict[str, Any]) -> None:
         """Build the pipeline from its JSON, which is slow, or share the vocabulary of another tokenizer."""
         self.settings = settings
@@ -301,6 +303,13 @@ class Tokenizer:
         """A backend that encodes a spelled-out special token as ordinary text."""
         return self._new_literal()
 
+    @cached_property
+    def reading_special_tokens(self) -> "Tokenizer":
+        """A copy for which a spelled-out special token is always that token, as in `transformers`."""
+        copy = self.with_settings()
+        copy._spells_special_tokens = False
+        return copy
+
     def truncating(self, length: int) -> Any:
         """Return a `literal` backend that gives at most `length` tokens."""
         if length not in self._truncating:
@@ -310,7 +319,7 @@ class Tokenizer:
 
     def _new_literal(self) -> Any:
         backend = self._copy_backend()
-        backend.encode_special_tokens = True
+        backend.encode_special_tokens = self._spells_special_tokens
         return backend
 
     def _copy_backend(self) -> Any:

@@ -58,9 +58,12 @@ def language_kind(config: Mapping[str, Any]) -> str:
         return "causal"
     if config.get("is_encoder_decoder") or not (causal or masked):
         others = ", ".join(name for task in TASKS.values() for name in task.model_types)
+        if model_type in others.split(", "):
+            raise ModelError(
+                f"Etude runs {model_type} whole and with its usual head, and not as {''.join(classes)}."
+            )
         raise ModelError(
-            f"{model_type} is not a causal or masked language model that transformers has. Of other "
-            f"architectures, Etude runs {others}, with their usual heads."
+            f"{model_type} is not a causal or masked language model of transformers, nor one of {others}."
         )
     saved_as_causal = config.get("causal") if causal == masked else causal in classes  # XLM has one class
     return "causal" if causal and (not masked or saved_as_causal or config.get("is_decoder")) else "masked"

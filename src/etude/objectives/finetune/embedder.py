@@ -23,15 +23,22 @@ from etude.data.labelled.dataset import RowDataset, RowDatasetBuilder
 from etude.data.labelled.text_pairs import PairDatasetBuilder, TextPair
 from etude.data.splits import hash_group
 from etude.data.text.encode import EncodedText
-from etude.errors import ConfigError
+from etude.errors import ConfigError, ModelError
 from etude.evaluation.correlation import correlation, tally_correlations
 from etude.evaluation.embeddings import RETRIEVAL_METRICS, find_cosines, retrieve
 from etude.hf.import_model import SavedModel
-from etude.hf.inheritance import EMBEDDER_CONFIG, MODULES_FILE
+from etude.hf.inheritance import MODULES_FILE
 from etude.hf.pretrained import Pretrained
 from etude.inference.embed import POOLINGS, EmbedOptions, SentenceEncoder
 from etude.inference.pooling import PooledTokens, pool
-from etude.inference.sentence_transformers import DOCUMENT, QUERY, SentenceModules, has_pooling, with_modules
+from etude.inference.sentence_transformers import (
+    DOCUMENT,
+    QUERY,
+    SentenceModules,
+    find_body_folder,
+    has_pooling,
+    with_modules,
+)
 from etude.model.backbone import ModelInput
 from etude.model.config import DECODER, ENCODER, TransformerConfig
 from etude.model.networks import NativeNetwork
@@ -139,6 +146,11 @@ class Embedder(TaskObjective[TextPair, Example, EmbedderBatch]):
         """Keep a sentence-transformers model's way of reading texts, and refuse one that Etude lacks."""
         assert isinstance(files, PairDatasetBuilder)
         if modules := SentenceModules.read(saved.companion_file, saved.name):
+            if body := find_body_folder(saved.companion_file, saved.name):
+                raise ModelError(
+                    f"{saved.name} keeps its transformer in {body}, as early sentence-transformers did. "
+                    "Load it with that library and save it again."
+                )
             context = Pretrained(saved.config(), ModelConfig()).saved_architecture.context
             files.own_length = min(context, modules.find_length(saved.tokenizer()) or context)
 
@@ -176,17 +188,11 @@ class Embedder(TaskObjective[TextPair, Example, EmbedderBatch]):
         files, pooling = inheritance.inherited.files, options.pooling
         if not (pooling or has_pooling(files.get(MODULES_FILE))):
             pooling = "last" if architecture.causal else "mean"
-        given = {QUERY: options.query_prompt, DOCUMENT: options.document_prompt}
-        given = {name: prompt for name, prompt in given.items() if prompt is not None}
-        fields: dict[str, Any] = {"prompts": (files.get(EMBEDDER_CONFIG, {}).get("prompts") or {}) | given}
-        fields |= {"default_prompt_name": QUERY} if self._is_scored and given else {}
-        inheritance.inherited = with_modules(
-            inheritance.inherited,
-            architecture.hidden,
-            self.setup.seq_len,
-            pooling and POOLINGS[pooling],
-            fields,
-        )
+        named = (QUERY, options.query_prompt), (DOCUMENT, options.document_prompt)
+        given = {name: prompt for name, prompt in named if prompt is not None}
+        shape = architecture.hidden, self.setup.seq_len, pooling and POOLINGS[pooling]
+        default = QUERY if self._is_scored and given else None
+        inheritance.inherited = with_modules(inheritance.inherited, *shape, given, default)
         modules = SentenceModules.inherited(inheritance, "model.pretrained")
         assert modules is not None
         prompts = "".join(

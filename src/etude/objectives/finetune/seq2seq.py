@@ -16,14 +16,14 @@ from etude.config.schema import ObjectiveConfig
 from etude.data.collate import collate_rows, collate_targets
 from etude.data.io.columns import to_name_list
 from etude.data.labelled.sources import Translation
-from etude.data.text.encode import EncodedText, encode_texts
+from etude.data.text.encode import EncodedText
 from etude.hf.download import GENERATION_FILE
 from etude.model.encoder_decoder import EncoderDecoder, EncoderDecoderInput
 from etude.objectives.base import Batch, HeldOutScores, Output, Tensors
 from etude.objectives.finetune.base import BUCKETED_BATCHES, HeadObjective, count_truncated
 from etude.objectives.illustration import Illustration, Piece, decoded
 from etude.objectives.setup import Setup
-from etude.tasks.seq2seq import TEXT_TO_TEXT, encode_targets, prepare_sources, suggest_prefix, write_targets
+from etude.tasks.seq2seq import TEXT_TO_TEXT, choose_prefix, encode_sources, encode_targets, write_targets
 from etude.tasks.text_metrics import text_tallies
 from etude.utils.logging import logger
 from etude.utils.rng import Stream
@@ -105,19 +105,15 @@ class Seq2Seq(HeadObjective[Translation, Example, Seq2SeqBatch]):
         set_generation(self.model, longest, num_beams=beams, do_sample=False)
 
     def _choose_prefix(self) -> str:
-        data, pretrained, saved = self.setup.config.data, self.setup.pretrained, self.setup.saved_task
-        prefix: str | None = self.options.prefix
-        if prefix is None and pretrained:
-            source, target = (to_name_list(each)[0] for each in (data.text_column, data.label_column))
-            prefix = suggest_prefix(pretrained.config, source, target) or (saved.prefix if saved else "")
-            if prefix:
-                logger.info(f"Putting {prefix!r} before each source; objective.prefix chooses another")
-        return prefix or ""
+        data, pretrained = self.setup.config.data, self.setup.pretrained
+        if self.options.prefix is not None or pretrained is None:
+            return self.options.prefix or ""
+        source, target = (to_name_list(each)[0] for each in (data.text_column, data.label_column))
+        return choose_prefix(pretrained.config, self.setup.saved_task, source, target, "objective.prefix")
 
     def examples(self, records: Sequence[Translation], training: bool) -> list[Example]:
         tokenizer, seq_len = self.tokenizer, self.setup.seq_len
-        rows = prepare_sources(tokenizer, [row.source for row in records], self.model.task.prefix)
-        sources = encode_texts(tokenizer, rows, seq_len)
+        sources = encode_sources(tokenizer, [row.source for row in records], self.model.task.prefix, seq_len)
         targets = encode_targets(tokenizer, [row.targets[0] for row in records], seq_len)
         unknown = tokenizer.special_id("unk")
         if unspelled := training and sum(unknown in each.ids for each in targets):

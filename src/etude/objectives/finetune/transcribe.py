@@ -207,6 +207,10 @@ class TranscribeWhisper(Transcribe[WhisperBatch]):
         named = self.options.language or self.model.generation.get("language")
         self._is_named = bool(named)
         code = whisper.find_language(self.model, named or next(iter(self._languages), "en"))
+        if named and not self.options.language:
+            logger.info(
+                f"Keeping the language {code}, as the model was tuned; objective.language names another"
+            )
         self.language: Tensor
         self.register_buffer("language", torch.tensor(self._languages.get(code, 0)))
         encoded = [self._encode_text(record.target) for record in self.records.train]
@@ -248,8 +252,12 @@ class TranscribeWhisper(Transcribe[WhisperBatch]):
         set_generation(self.model, longest, suppress_tokens=self._suppressed, forced_decoder_ids=None, **task)
 
     def _encode_text(self, text: str) -> list[int]:
-        """Return a transcript's tokens and its end. Whisper writes a space before its first word."""
-        return [*self.tokenizer.encode_pieces([f" {text}"])[0], self.tokenizer.end_id]
+        """Return a transcript's tokens and its end.
+
+        Whisper writes a space before its first word, but may not begin with a space alone, as Chinese would.
+        """
+        spaced, plain, space = self.tokenizer.encode_pieces([f" {text}", text, " "])
+        return [*(plain if spaced[:1] == space else spaced), self.tokenizer.end_id]
 
     def encode(self, clip: Clip, text: str) -> Example | str:
         targets, frames = self._encode_text(text), self.setup.architecture.context
