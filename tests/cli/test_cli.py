@@ -108,8 +108,9 @@ def test_eval_export_and_recipes(command, trained, stories):
     assert {"loss", "perplexity", "bits_per_byte", "tokens"} <= metrics.keys()
     assert command("export", trained().folder, "copy").stdout == "copy\n"
     assert [line.split()[0] for line in command("recipes").stdout.splitlines()] == [
-        *("bert", "choice", "classify", "cloze", "debias", "distill", "dpo", "electra", "finetune", "glm"),
-        *("gpt", "gpt2", "grpo", "instruct", "mockingjay", "reward", "supernet", "tag", "tera", "xl"),
+        *("bert", "choice", "classify", "cloze", "debias", "distill", "dpo", "electra", "embedder"),
+        *("finetune", "glm", "gpt", "gpt2", "grpo", "instruct", "mockingjay", "qa", "reward", "seq2seq"),
+        *("supernet", "tag", "tera", "transcribe", "xl"),
     ]
 
 

@@ -340,7 +340,7 @@ def test_an_adapter_from_when_experts_were_modules(rslora):
         ({"init_lora_weights": "pissa"}, "init_lora_weights=pissa"),
         ({"next_years_method": {"on": True}}, "next_years_method="),
         ({"revision": "v2"}, "revision=v2"),
-        ({"task_type": "SEQ_2_SEQ_LM"}, "task_type"),
+        ({"task_type": "VISION"}, "task_type"),
         ({"r": 4}, r"lora_A has shape \[3, 32\], but the rank"),
         ({"r": "3"}, "r should be"),
         ({"target_modules": ["q_proj"]}, "v_proj, which its config does not target"),

@@ -225,6 +225,8 @@ def marks_counted(name, batch):
         return 1
     if name.startswith(("dpo", "grpo")):  # one mark stands for a pair's chosen answer, or for a group
         return 1
+    if name == "qa":  # the start and the end, which may be one token
+        return len(set(batch.targets[0].tolist()))
     if name == "debias":
         return int(batch.pooling.count_nonzero())
     if "cloze_loss" in counts:
@@ -234,6 +236,7 @@ def marks_counted(name, batch):
 
 
 TEXT_CASES = [name for name in CASES if name not in ("tera", "mockingjay", "TwoNetworks", "transformers")]
+TEXT_CASES.remove("transcribe-wav2vec2")  # whose loader reads its weights at once
 COSTLY = (*SLOW, "lora", "debias", "distill_causal", "classify_audio")
 
 

@@ -21,7 +21,7 @@ from etude.hf.download import GENERATION_FILE
 from etude.model.encoder_decoder import EncoderDecoder, EncoderDecoderInput
 from etude.objectives.base import Batch, HeldOutScores, Output, Tensors
 from etude.objectives.finetune.base import BUCKETED_BATCHES, HeadObjective, count_truncated
-from etude.objectives.illustration import Illustration, Piece, decoded
+from etude.objectives.illustration import Illustration, Piece, decoded, token_pieces
 from etude.objectives.setup import Setup
 from etude.tasks.seq2seq import TEXT_TO_TEXT, choose_prefix, encode_sources, encode_targets, write_targets
 from etude.tasks.text_metrics import text_tallies
@@ -146,7 +146,9 @@ class Seq2Seq(HeadObjective[Translation, Example, Seq2SeqBatch]):
         return HeldOutScores({name: torch.from_numpy(each) for name, each in tallies.items()}, answers)
 
     def illustrate(self, example: Example, stream: Stream) -> Illustration:
-        source, target = (decoded(self.tokenizer, torch.from_numpy(each.ids)) for each in example[:2])
+        batch = self.collate([example], [stream])
+        target = token_pieces(self.tokenizer, batch.inputs.tokens, None, batch.targets, causal=True)
+        source = Piece(decoded(self.tokenizer, batch.inputs.source.tokens) + "\n")
         return Illustration(
-            [Piece(f"{source}\n"), Piece("", target)], "The model reads the first, and writes the second."
+            [source, *target], "The encoder reads the first line, and the decoder writes the marked tokens."
         )

@@ -31,7 +31,7 @@ from etude.model.heads import WaveEncoder
 from etude.objectives.base import Batch, BatchT, HeldOutScores, Output, Precision, Tensors
 from etude.objectives.finetune.base import BUCKETED_BATCHES, AudioReader, HeadObjective, audio_defaults
 from etude.objectives.finetune.seq2seq import set_generation
-from etude.objectives.illustration import Illustration, Piece
+from etude.objectives.illustration import Illustration, Piece, decoded
 from etude.objectives.setup import Setup
 from etude.tasks import ctc, whisper
 from etude.tasks.replicas import map_batches
@@ -76,6 +76,10 @@ class Transcribe(HeadObjective[AudioRecord, Example, BatchT]):
     def encode(self, clip: Clip, text: str) -> Example | str:
         """Return a row's example, or why it cannot be one, in words that follow "recordings"."""
 
+    @abstractmethod
+    def spell(self, target: int) -> str:
+        """Return the text of one of an example's targets."""
+
     def examples(self, records: Sequence[AudioRecord], training: bool) -> list[Example]:
         encoded = [self.encode(*record) for record in records]
         for reason, count in Counter(each for each in encoded if isinstance(each, str)).items():
@@ -97,10 +101,9 @@ class Transcribe(HeadObjective[AudioRecord, Example, BatchT]):
         return self.task.metrics(tallies, self.model.task)
 
     def illustrate(self, example: Example, stream: Stream) -> Illustration:
-        pieces = [
-            Piece(f"[{example.clip.info.seconds:.1f} seconds of {example.clip.file.name}]", example.text)
-        ]
-        return Illustration(pieces, "The model writes what the recording says.")
+        heard = Piece(f"[{example.clip.info.seconds:.1f} seconds of {example.clip.file.name}] ")
+        pieces = [heard, *(Piece(each, each) for each in map(self.spell, example.targets))]
+        return Illustration(pieces, "The model hears the recording, and writes the marked text.")
 
 
 @dataclass(frozen=True)
@@ -149,6 +152,9 @@ class TranscribeCtc(Transcribe[CtcBatch]):
         if self._audio:
             self._audio.prepare()
         return super().splits()
+
+    def spell(self, target: int) -> str:
+        return self.labels[target]
 
     def encode(self, clip: Clip, text: str) -> Example | str:
         # Only a held-out text has a character that the head lacks. Its loss leaves that out.
@@ -250,6 +256,9 @@ class TranscribeWhisper(Transcribe[WhisperBatch]):
         # A window to transcribe later may hold more than any that it was trained on.
         longest = max(self._longest, self.model.target_context)
         set_generation(self.model, longest, suppress_tokens=self._suppressed, forced_decoder_ids=None, **task)
+
+    def spell(self, target: int) -> str:
+        return decoded(self.tokenizer, torch.tensor([target]))
 
     def _encode_text(self, text: str) -> list[int]:
         """Return a transcript's tokens and its end.
