@@ -1,7 +1,7 @@
 """What the defaults of `qa`, `embedder`, `seq2seq` and `transcribe` reach, beside the peers' usual recipes.
 
-A peer gets the rows that Etude trained on, its batch size and its number of steps, with the learning rate and
-warm-up of the peer's own example. `etude eval` scores the start and both results on the test rows.
+A peer gets the rows that Etude trained on, its batch size, precision and number of steps, with the learning
+rate and warm-up of the peer's own example. `etude eval` scores the start and both results on the test rows.
 """
 
 import argparse
@@ -14,6 +14,7 @@ from benchmarks.rows import Row, read_rows, write_rows
 from benchmarks.task_side import TRAINERS
 from etude.assembly.open_run import RunRequest
 from etude.config.recipes import read_recipe
+from etude.ops.matmul import cpu_has_bf16
 
 _MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 _DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
@@ -131,7 +132,7 @@ def run_trial(trial: Trial, data: Path, folder: Path, limit: int | None) -> None
             "per_device_train_batch_size": size,
         }
         quiet = {"save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True, "use_cpu": True}
-        trainer = TRAINERS[trial.recipe](start, rows, shape | quiet | trial.peer)
+        trainer = TRAINERS[trial.recipe](start, rows, shape | quiet | trial.peer | {"bf16": cpu_has_bf16()})
         trainer.train()
         trainer.save_model()
         score("The peer", folder / "peer")

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from etude.hf.backend.head import adopt_linear_layers
 from etude.hf.backend.loading import quiet_transformers, transformers_errors
 from etude.hf.backend.model import HFModel
 from etude.hf.backend.passes import Shortcuts
@@ -29,6 +30,7 @@ class HFEncoderDecoder(HFModel, EncoderDecoder):
     def __init__(self, model: Any, kind: str) -> None:
         super().__init__(model, kind)
         for stack in self._stacks:
+            adopt_linear_layers(stack)
             stack.layerdrop = 0.0  # ranks that skipped different blocks would wait for each other forever
         for name, layer in model.named_modules():
             if name.endswith("DenseReluDense.wo"):
@@ -81,6 +83,9 @@ class HFEncoderDecoder(HFModel, EncoderDecoder):
             fields.pop("max_length", None)
         # Whisper reads these from its arguments, and only then detects no language of its own.
         arguments = {name: fields.pop(name) for name in ("language", "task") if fields.get(name)}
+        if fields.get("num_beams", 1) > 1 and fields.get("use_cache", True) and not self.architecture.audio:
+            fields.pop("cache_implementation", None)
+            arguments["past_key_values"] = _cache_for_beams()
         with transformers_errors():
             self.model.generation_config = GenerationConfig.from_dict(fields)
         with quiet_transformers(), warnings.catch_warnings(action="ignore"):
@@ -126,6 +131,17 @@ class _BiasedOutput(OutputLayer):
 
     def projection(self, hidden: Tensor) -> Projection:
         return self.layer.projection(hidden)._replace(bias=self.offsets)
+
+
+def _cache_for_beams() -> Any:
+    """Return a cache that does not copy a source's keys between its beams, since all have the same."""
+    from transformers import DynamicCache, EncoderDecoderCache
+
+    class SourceCache(DynamicCache):
+        def reorder_cache(self, beam_idx: Tensor) -> None:
+            pass
+
+    return EncoderDecoderCache(DynamicCache(), SourceCache())
 
 
 def _without_overflow(layer: Any, forward: Any, x: Tensor) -> Any:

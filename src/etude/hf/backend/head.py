@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from etude.model.layers import OutputLayer
+from etude.model.layers import Linear, OutputLayer
 from etude.model.networks import HeadOutput
 from etude.ops.cross_entropy import SoftTargets, TokenLoss, cross_entropy, log_probs
 
@@ -54,6 +54,13 @@ def adopt_output_layer(model: Any) -> None:
     layer = model.get_output_embeddings()
     if type(layer) is nn.Linear:
         layer.__class__ = _SkippableOutput
+
+
+def adopt_linear_layers(body: nn.Module) -> None:
+    """Give the plain linear layers Etude's products, which are faster on a CPU."""
+    for layer in body.modules():
+        if type(layer) is nn.Linear:
+            layer.__class__ = Linear
 
 
 @contextmanager

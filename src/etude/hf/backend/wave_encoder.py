@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from etude.hf.backend.head import adopt_linear_layers
 from etude.hf.backend.loading import LoadReport
 from etude.hf.backend.model import HFTaskModel
 from etude.hf.backend.passes import Shortcuts
@@ -27,6 +28,7 @@ class HFWaveEncoder(HFTaskModel, WaveEncoder):
     def __init__(self, model: Any, kind: str) -> None:
         super().__init__(model, kind)
         model.freeze_feature_encoder()
+        adopt_linear_layers(self.body)
         self.body.encoder.config.layerdrop = 0.0  # ranks that skipped different blocks would wait forever
 
     @property
