@@ -13,6 +13,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import etude
+from etude.hf.import_model import HubFormatModel
 from etude.objectives.illustration import Illustration, Piece
 from etude.objectives.pretrain.causal import Causal
 from etude.planning.fake_tensors import FakeTensors
@@ -92,6 +93,20 @@ def test_every_objective_is_planned_for_a_gpu(name, tiny):
     settings = case.settings(None, {"train.activation_checkpointing": True, "model.dropout": 0.1})
     planned = plan(settings, case.recipe, device="cuda", devices=2)
     assert planned.dry_run_failure is None and planned.fits and planned.time.operations > 0
+
+
+@pytest.mark.parametrize("name", ["embedder", "seq2seq", "transcribe_whisper"])
+def test_a_model_on_the_hub_is_planned_with_its_files_but_without_its_weights(name, tiny, monkeypatch):
+    case = case_named(name, tiny)
+    settings = case.settings(None, {"callbacks": None, "train.steps": 3})
+    if not settings.get("model.pretrained"):
+        start = train(case.settings(Path("start").absolute(), {"train.steps": 1}), case.recipe)
+        settings = {"model.pretrained": start.folder / "model", "data.train": settings["data.train"]}
+    recipe = name.partition("_")[0]
+    expected = plan(settings, recipe).parameters
+    monkeypatch.setattr(HubFormatModel, "is_local", False)
+    monkeypatch.delattr(HubFormatModel, "tensors")
+    assert plan(settings, recipe).parameters == expected
 
 
 def test_a_teachers_logits_are_stored_though_the_device_is_not_here(stories, trained):

@@ -22,6 +22,7 @@ from etude.utils.files import is_sealed
 
 import support
 import task_rows
+import tones
 from cases import CASES, GOOD_ENOUGH, case_named
 from support import assert_same_bytes, train, write, write_rows
 
@@ -41,6 +42,10 @@ def code_in(folder, language):
 
 def loaded_by_its_card(folder):
     names, code = {}, code_in(folder, "python")
+    if "recording.wav" in code:
+        code = code.replace(
+            "recording.wav", str(Path(tones.write_wave("hum.wav", tones.hum(500, 0.4))).absolute())
+        )
     with contextlib.chdir(folder):
         exec(code, names)
     return names

@@ -85,6 +85,17 @@ class SavedModel(ABC):
         config = self.config()
         return inheritance.with_inherited(config, inheritance.read_inherited(config) or Inherited())
 
+    def weightless_config(self) -> dict[str, Any]:
+        """Return `starting_config` as far as that can be known without fetching the model's weights."""
+        config = self.config()
+        if inheritance.read_inherited(config):
+            return config
+        dtype = config.get("dtype") or config.get("torch_dtype")
+        inherited = inheritance.find_inherited(config, {}, self.companion_file)
+        if dtype in ("bfloat16", "float16"):
+            inherited = replace(inherited, dtype=dtype)
+        return inheritance.with_inherited(config, inherited)
+
     def companion_file(self, name: str) -> Path | None:
         """Return a file of its folder other than the weights, such as `1_Pooling/config.json`, or None."""
         return None

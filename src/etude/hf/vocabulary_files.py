@@ -85,7 +85,11 @@ def ctc_files(architecture: TransformerConfig, masks_padding: bool) -> dict[str,
         f"{role}_token": token if token in labels else None
         for role, token in (("bos", "<s>"), ("eos", "</s>"))
     }
-    hearing = {"do_normalize": architecture.normalise, "return_attention_mask": masks_padding}
+    hearing: dict[str, object] = {
+        "do_normalize": architecture.normalise,
+        "return_attention_mask": masks_padding,
+    }
+    hearing |= {"processor_class": "Wav2Vec2Processor"}  # for an adapter, which has no config to tell by
     return {
         VOCABULARY_FILE: json.dumps({label: index for index, label in enumerate(labels)}, ensure_ascii=False),
         SETTINGS_FILE: to_json(roles | {"tokenizer_class": "Wav2Vec2CTCTokenizer"}),

@@ -18,6 +18,8 @@ from etude.runs.checkpoint import FROZEN_FILE, Checkpoints
 from etude.runs.run_folder import RunFolder
 from etude.training.state import split_saved_tensors
 
+_HEADER_BYTES = 100  # for a tensor's name, shape and place in its file
+
 
 @dataclass(frozen=True)
 class Disk:
@@ -107,7 +109,7 @@ def _export_bytes(network: Network) -> int:
 
 
 def _tensor_bytes(tensors: Iterable[Tensor]) -> int:
-    return sum(tensor.nbytes for tensor in tensors)
+    return sum(tensor.nbytes + _HEADER_BYTES for tensor in tensors)
 
 
 def _folder_bytes(folder: Path) -> int:

@@ -30,10 +30,12 @@ from etude.hf.convert import export_config
 from etude.hf.download import GENERATION_FILE
 from etude.hf.families.registry import FAMILIES, has_stock_class, is_headless, read_kind, why_not_native
 from etude.hf.import_model import read_model_config
+from etude.hf.inheritance import MODULES_FILE, read_json_value
 from etude.hf.peft.config import OWN_FILE, POSITIONS, QUANTIZE
 from etude.hf.peft.export_adapter import LORA_FOLDER
 from etude.hf.task_config import read_task_config
 from etude.hf.tensor_files import LazyTensor, open_tensors, open_weights
+from etude.inference.sentence_transformers import has_pooling
 from etude.model.config import REWARD
 from etude.objectives.base import Objective
 from etude.objectives.registry import BUILT_IN
@@ -132,6 +134,12 @@ class _SavedModel:
         if registered := find_task(self.kind, self.architecture):
             self.title, self.pipeline, self.usage = registered.title, registered.hub_task, registered.usage
             self.has_labels = registered.outputs is None
+        self.has_head = bool(registered and registered.head)
+        self.has_own_usage = self.usage != Task.usage
+        modules = folder / MODULES_FILE
+        is_embedder = self.kind == "headless" and modules.is_file() and has_pooling(read_json_value(modules))
+        if is_embedder:
+            self.title, self.pipeline = "text embedder", "sentence-similarity"
         if self.task and self.task.problem == "regression":
             self.title = self.title.replace("classifier", "regression model")
 
@@ -159,6 +167,8 @@ class _SavedModel:
             self.format = "hf"
             self.library = "transformers" if self.stock_class and not self.has_cloze_pattern else "etude"
             self._count(open_weights(folder))
+        if is_embedder and self.library in ("transformers", "peft"):
+            self.library = "sentence-transformers"
 
     def _count(self, tensors: Mapping[str, LazyTensor]) -> None:
         """Note the parameters, and the largest tensor's dtype: a 16-bit model may keep its norms in fp32."""

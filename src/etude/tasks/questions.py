@@ -35,7 +35,7 @@ _OVERLAP_SHARE = 1 / 3
 _NO_ANSWER: Answer = dict.fromkeys(["prediction", "start", "end", "score", "no_answer_score"])
 _PUNCTUATION = re.compile(f"[{re.escape(string.punctuation)}、。，！？：；（）《》「」]")
 _USAGE = """question, context = "Where is the station?", "The station is past the bridge."
-inputs = tokenizer(question, context, return_tensors="pt")
+inputs = tokenizer(question, context, truncation=True, return_tensors="pt")
 outputs = model(**inputs)
 start, end = outputs.start_logits.argmax(), outputs.end_logits.argmax()
 print(tokenizer.decode(inputs.input_ids[0, start : end + 1]))"""

@@ -54,8 +54,13 @@ def choose_prefix(
         return saved.prefix
     task = "summarization" if match_name(SUMMARIES, target) else f"translation_{source}_to_{target}".lower()
     listed = config.get("task_specific_params")
-    own = listed.get(task) if isinstance(listed, Mapping) else None
-    prefix = str(own.get("prefix") or "") if isinstance(own, Mapping) else ""
+    prefixes = {
+        name: str(own.get("prefix") or "")
+        for name, own in (listed.items() if isinstance(listed, Mapping) else ())
+        if isinstance(own, Mapping)
+    }
+    by_name = f"translate {source} to {target}: ".lower()  # for columns such as English and German
+    prefix = prefixes.get(task) or next((each for each in prefixes.values() if each.lower() == by_name), "")
     if prefix:
         logger.info(f"Putting {prefix!r} before each source; {key} chooses another")
     return prefix

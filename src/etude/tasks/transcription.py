@@ -1,5 +1,6 @@
 """Transcribing recordings of any length, with a CTC head or with Whisper, and the rates of their errors."""
 
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -31,6 +32,9 @@ from etude.utils.logging import logger
 
 ERROR_RATES = ("wer", "cer")
 _WHISPER_ROW = 256  # the tokens that a window counts as in a batch. Decoding gains from several at once.
+_WHISPER_PART = 2 / 3  # of a window. Asked for no times, it leaves words out of a full one.
+_LOOP_COMPRESSION = 2.4
+_SHORTEST_RETRIED = 3.0  # seconds
 _USAGE = """import librosa
 from transformers import AutoProcessor
 
@@ -46,9 +50,11 @@ def transcribe(
     """Return each clip's transcript. One that is longer than the model reads is cut at its pauses."""
     features = input_features(network.architecture)
     seconds = (network.seq_len - 1) * features.stack / features.frames_per_second
+    part_seconds = seconds
     if isinstance(network, EncoderDecoder):
         seconds = network.architecture.context / features.frames_per_second
-    by_clip = [cut_at_pauses(clip, seconds) for clip in clips]
+        part_seconds = _WHISPER_PART * seconds
+    by_clip = [cut_at_pauses(clip, part_seconds) if clip.info.seconds > seconds else [clip] for clip in clips]
     parts = [part for own in by_clip for part in own]
     if isinstance(network, EncoderDecoder):
         texts = iter(_generate(network, tokenizer, parts, language))
@@ -74,6 +80,7 @@ def _label_frames(network: TaskNetwork, clips: Sequence[Clip]) -> list[str]:
 def _generate(
     network: EncoderDecoder, tokenizer: Tokenizer, clips: Sequence[Clip], language: str | None
 ) -> list[str]:
+    """Have Whisper write each clip's text. Where it falls into a loop, it hears the clip again in parts."""
     most = min(network.target_context, network.generation.get("max_length") or network.target_context)
     options: dict[str, Any] = {
         "max_new_tokens": most - len(start_tokens(network)),
@@ -87,7 +94,25 @@ def _generate(
         source = collate_spectrograms(network, [clips[at] for at in batch]).to(network.device)
         return [tokenizer.decode(tokens).strip() for tokens in network.generate(source, **options)]
 
-    return in_row_order(map_by_length(run, [_WHISPER_ROW] * len(clips), network.device))
+    texts = in_row_order(map_by_length(run, [_WHISPER_ROW] * len(clips), network.device))
+    halves = {
+        at: cut_at_pauses(clip, clip.info.seconds * 2 / 3)
+        for at, clip in enumerate(clips)
+        if clip.info.seconds > _SHORTEST_RETRIED and _is_looping(texts[at])
+    }
+    if halves:
+        again = iter(
+            _generate(network, tokenizer, [part for own in halves.values() for part in own], language)
+        )
+        for at, own in halves.items():
+            texts[at] = " ".join(filter(None, [next(again) for _ in own]))
+    return texts
+
+
+def _is_looping(text: str) -> bool:
+    """Return whether a text repeats itself more than speech does, by the test of Radford et al. (2022)."""
+    encoded = text.encode()
+    return len(encoded) > _LOOP_COMPRESSION * len(zlib.compress(encoded))
 
 
 def tally_errors(transcripts: Sequence[str], references: Sequence[str]) -> dict[str, NDArray[np.float64]]:

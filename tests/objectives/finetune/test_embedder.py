@@ -280,6 +280,28 @@ def test_pairs_that_are_labelled_as_no_match_are_no_positives():
         support.train(settings_for(named), "embedder")
 
 
+def test_a_column_that_may_say_which_pairs_match_is_never_passed_over():
+    encoder()
+    pairs = [{"query": row["anchor"], "document": row["positive"]} for row in TRIPLETS]
+    known, unknown = ([row | {name: at % 2} for at, row in enumerate(pairs)] for name in ("relevance", "ok"))
+    assert [each.score for each in objective_of("embedder", settings_for(known)).records.train] == [0, 1] * 4
+    with pytest.raises(etude.DataError, match="'ok' may say which pairs match"):
+        objective_of("embedder", settings_for(unknown))
+    named = settings_for(unknown, **{"data.text_column": ["query", "document"]})
+    assert {each.score for each in objective_of("embedder", named).records.train} == {None}
+
+
+def test_both_texts_of_scored_pairs_keep_their_prompt_in_the_library():
+    encoder()
+    rows = [
+        {"text1": row["anchor"], "text2": row["positive"], "score": at} for at, row in enumerate(TRIPLETS)
+    ]
+    run = support.train(settings_for(rows, **{"objective.query_prompt": "the cat "}), "embedder")
+    model = SentenceTransformer(str(run.folder / "model"), device="cpu")
+    for encode in (model.encode, model.encode_query, model.encode_document):
+        np.testing.assert_allclose(encode("barn"), model.encode("the cat barn", prompt=""), atol=1e-6)
+
+
 @pytest.mark.parametrize(("documents", "are_apart"), [(300, True), (8, False)])
 def test_many_documents_with_several_queries_each_stay_in_one_split(documents, are_apart):
     encoder()

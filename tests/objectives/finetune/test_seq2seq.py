@@ -11,6 +11,7 @@ import transformers as hf
 from post_training import objective_of, their_gradients
 
 import etude
+from etude.tasks.seq2seq import choose_prefix
 from etude.testing.comparing import assert_same_bytes
 from etude.utils.rng import Stream
 
@@ -144,6 +145,20 @@ def test_a_prefix_that_the_model_lists_for_these_columns_is_used_once():
     rows = [{"dialogue": text, "summary": "The cat."} for text in ("The dog.", "the otter: The dog.")]
     (examples,) = objective_of("seq2seq", settings_for(rows)).splits().sources
     assert examples[0].source.ids.tolist() == examples[1].source.ids.tolist()
+
+
+@pytest.mark.parametrize("columns", [("en", "de"), ("English", "German")])
+def test_languages_choose_t5s_prefix_by_code_or_by_name(columns):
+    config = {"task_specific_params": {"translation_en_to_de": {"prefix": "translate English to German: "}}}
+    assert choose_prefix(config, None, *columns, "key") == "translate English to German: "
+    assert choose_prefix(config, None, *columns[::-1], "key") == ""
+
+
+def test_an_instruction_beside_the_source_is_not_passed_over():
+    stock_models.saved("t5")
+    rows = [{"instruction": "Shorten.", "input": text, "output": "The cat."} for text in SOURCES]
+    with pytest.raises(etude.DataError, match="has both 'instruction' and 'input'"):
+        objective_of("seq2seq", settings_for(rows))
 
 
 def test_t5s_large_activations_do_not_overflow_in_fp16():

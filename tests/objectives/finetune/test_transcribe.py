@@ -17,6 +17,7 @@ from etude.data.audio.clips import measure_clips, read_waves
 from etude.data.audio.decoding import AudioFile
 from etude.data.audio.pauses import cut_at_pauses
 from etude.data.io.downloads import command_cache
+from etude.hf.backend.encoder_decoder import HFEncoderDecoder
 from etude.tasks.ctc import decode_frames
 from etude.tasks.transcription import tally_errors
 from etude.utils.rng import Stream
@@ -252,10 +253,27 @@ def test_a_long_recording_has_the_transcripts_of_its_parts(name):
     run = support.train(settings_for(data, **{"data.seq_len": 25, "optim.lr": 0}), "transcribe")
     path = tones.write_wave("long.wav", np.concatenate(waves_of(data) * 3))
     (clip,) = measure_clips([AudioFile("long.wav", path)], command_cache())
-    parts = read_waves(cut_at_pauses(clip, 0.5 if name == "whisper" else 0.48))
+    parts = read_waves(cut_at_pauses(clip, 1 / 3 if name == "whisper" else 0.48))
     files = [tones.write_wave(f"part-{at}.wav", wave) for at, wave in enumerate(parts)]
     assert len(files) > 3
     assert transcripts(run, path) == [" ".join(filter(None, transcripts(run, files)))]
+
+
+def test_whisper_hears_a_recording_again_in_parts_where_it_falls_into_a_loop(monkeypatch):
+    _, processor = stock_models.saved("whisper")
+    answers = iter([["the cat " * 60, "the dog"], ["one", "two"]])
+
+    def generate(self, source, **options):
+        return [processor.tokenizer.encode(text, add_special_tokens=False) for text in next(answers)]
+
+    monkeypatch.setattr(HFEncoderDecoder, "generate", generate)
+    monkeypatch.setattr("etude.tasks.transcription._SHORTEST_RETRIED", 0.3)
+    hum = tones.hum(500, 0.1)
+    wave = np.concatenate([hum, hum, np.zeros(2400, np.float32), hum])
+    assert transcripts("start", [tones.write_wave(f"{at}.wav", wave) for at in "ab"]) == [
+        "one two",
+        "the dog",
+    ]
 
 
 def test_decoding_merges_repeats_before_it_drops_blanks():

@@ -77,6 +77,12 @@ class TranslationColumns:
             raise unclear_column_error(rows[0], "the source", f"{sources.key} to one")
         if not target:
             raise unclear_column_error(rows[0], "the target", targets.key)
+        for name in () if sources.names else rest:
+            if match_name(("instruction",), name) and name not in (*source, *target):
+                raise DataError(
+                    f"{rows[0].path} has both {name!r} and {source[0]!r}, but a source is one column. Join "
+                    f"them into one, or name the one to read as {sources.key}."
+                )
         logger.info(f"Reading {source[0]!r} as the source, and {format_names(target)} as its target")
         return cls(source[0], target)
 

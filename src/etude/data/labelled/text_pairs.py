@@ -44,6 +44,10 @@ _SCORES: tuple[str, ...] = (
     "labels",
     "gold_label",
     "is_duplicate",
+    "relevance",
+    "relevance_score",
+    "relevant",
+    "is_relevant",
 )
 _MANY_DOCUMENTS = 200
 _UNNAMED = ColumnChoice(None, "")
@@ -83,13 +87,15 @@ class PairColumns:
             negatives = [name for name in names if _NEGATIVE.fullmatch(normalize_name(name))]
         usual = _SCORES
         if negatives or match_name(_POSITIVES[:4], positive):  # then a score is of something else
-            usual = () if negatives else tuple(name for name in _SCORES if "label" in name)
+            usual = () if negatives else tuple(name for name in _SCORES if re.search("label|relevan", name))
         scores = find_columns(rows, label, usual, found)
         if len(scores) > 1 or (negatives and label.names):
             raise DataError(f"{label.key} should name one column of scores, for pairs without negatives.")
         cells = [row.value(name) for name in scores for row in rows if row.has(name)]
         if scores and not label.names:
             _refuse_classes(rows[0], scores[0], cells, label.key)
+        if not (scores or negatives or texts.names or match_name(_POSITIVES[:4], positive)):
+            _refuse_flags(rows, texts.key, label.key)
         return cls(anchor, positive, negatives, next(iter(scores), None), find_decimal_mark(cells))
 
     @property
@@ -134,6 +140,17 @@ def _refuse_classes(row: Row, column: str, cells: Sequence[Any], key: str) -> No
             f"the pairs that match, without that column; or if a higher number does mean more similar, "
             f"name it as {key}."
         )
+
+
+def _refuse_flags(rows: Sequence[Row], text_key: str, label_key: str) -> None:
+    """Refuse to take every pair for a match where a column of 0 and 1 may say that some are not."""
+    for name in rows[0].fields:
+        cells = {str(row.value(name)).lower() for row in rows if row.has(name)} - {"", "none"}
+        if len(rows) > 2 and cells in ({"0", "1"}, {"0.0", "1.0"}, {"false", "true"}, {"no", "yes"}):
+            raise DataError(
+                f"{rows[0].path}: {name!r} may say which pairs match. If it does, name it as {label_key}, "
+                f"with 0 and 1 in it. If all the pairs match, name their two columns as {text_key}."
+            )
 
 
 def _read_texts(row: Row, column: str) -> list[str]:

@@ -43,6 +43,8 @@ _DROPOUT_FIELD = re.compile(r".*(dropout(_prob|_rate)?|pdrop)")
 # What `transformers` may make beyond a folder's weights: a new head; masks and position encodings.
 _SPARE_PARAMETERS = 2**24
 _SPARE_BUFFERS = 2**28
+# The first T5 checkpoints have it, though no T5 has ever read it.
+_STRAY_T5_TENSOR = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"
 
 
 def language_kind(config: Mapping[str, Any]) -> str:
@@ -267,6 +269,7 @@ def load_hf_model(
             re.search(pattern, name) for pattern in ignored
         ):
             unused.add(name)
+    unused.discard(_STRAY_T5_TENSOR)
     return (
         model,
         LoadReport(sorted(new - _copy_tied_biases(model, new)), without_constants(unused)),

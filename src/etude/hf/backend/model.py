@@ -159,7 +159,7 @@ class HFModel(Network):
             _DEFERRED: loaded and not self.read_whole,
         }
         if loaded and not taken[_DEFERRED]:
-            declined.append((_DEFERRED, "its loader needs the values"))
+            declined.append((_DEFERRED, "transformers reads all of this model's weights at once"))
         names = ", ".join(name for name, is_taken in taken.items() if is_taken) or "none"
         lines = [f"  Without {name}: {reason}" for name, reason in declined]
         return "\n".join([f"Shortcuts on the transformers backend: {names}", *lines])

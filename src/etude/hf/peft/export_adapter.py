@@ -30,10 +30,9 @@ from etude.hf.peft.targets import (
 from etude.hf.peft.tensors import PREFIX, ROWS
 from etude.hf.task_config import read_task_config, with_task_config, write_cloze
 from etude.hf.tensor_files import LazyTensor, open_tensors, write_tensors
-from etude.model.heads import TaskNetwork
 from etude.model.lazy_weights import Source, get_source
 from etude.model.lora import Target, TokenRows, is_transposed, merge_lora
-from etude.model.networks import NativeNetwork, Network, TokenPredictor
+from etude.model.networks import NativeNetwork, Network
 from etude.tasks.registry import TASKS
 from etude.utils.files import expand_user, read_json, to_json, write_files
 
@@ -89,7 +88,7 @@ def write_lora(
         config["trainable_token_indices"] = {name: list(lora.token_ids) for name in token_rows}
     write_files(folder, {ADAPTER_CONFIG: to_json(config)} | tokenizer_files(network, tokenizer))
     write_cloze(folder, network.cloze)
-    if network.inheritance and not isinstance(network, TokenPredictor | TaskNetwork):
+    if network.inheritance and (network.architecture.audio or network.kind == NativeNetwork.kind):
         write_inherited_files(folder, network.inheritance)  # which say how it pools, or what it listens to
     merged = export_config(network)
     own = with_task_config({POSITIONS: read_positions(merged)}, read_task_config(merged))

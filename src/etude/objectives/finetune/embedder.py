@@ -188,7 +188,8 @@ class Embedder(TaskObjective[TextPair, Example, EmbedderBatch]):
         files, pooling = inheritance.inherited.files, options.pooling
         if not (pooling or has_pooling(files.get(MODULES_FILE))):
             pooling = "last" if architecture.causal else "mean"
-        named = (QUERY, options.query_prompt), (DOCUMENT, options.document_prompt)
+        document_prompt = options.query_prompt if self._is_scored else options.document_prompt
+        named = (QUERY, options.query_prompt), (DOCUMENT, document_prompt)
         given = {name: prompt for name, prompt in named if prompt is not None}
         shape = architecture.hidden, self.setup.seq_len, pooling and POOLINGS[pooling]
         default = QUERY if self._is_scored and given else None
