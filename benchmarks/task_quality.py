@@ -122,8 +122,11 @@ def run_trial(trial: Trial, data: Path, folder: Path, limit: int | None) -> None
             flush=True,
         )
 
-    if trial.model and trial.recipe != "qa":  # the others start with a random head
+    if trial.model and trial.recipe != "qa":
         score("The start", start)
+    else:  # it needs a head, which a run that learns nothing leaves as it was drawn
+        untrained = {"train.steps": 1, "optim.lr": 0, "out": str(folder / "untrained")}
+        score("The start", etude.train(trial.recipe, quiet=True, **settings | untrained))
     score("Etude", run)
     if trial.peer:
         shape = {

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from etude.config.fields import Fraction
 from etude.config.recipes import Recipe
-from etude.config.schema import Config, ObjectiveConfig
+from etude.config.schema import BACKEND_FAMILY, Config, ObjectiveConfig
 from etude.data.audio.clips import Clip
 from etude.data.audio.dataset import AudioRecord
 from etude.data.audio.decoding import import_speech_library
@@ -119,7 +119,6 @@ class TranscribeCtc(Transcribe[CtcBatch]):
     """Trains a speech encoder to give each frame a character or a blank."""
 
     bucketed_batches = BUCKETED_BATCHES
-    default_steps, max_epochs = 1500, 30  # a new head writes only blanks for its first few hundred
     prepares = True
 
     class Options(ObjectiveConfig):
@@ -136,6 +135,11 @@ class TranscribeCtc(Transcribe[CtcBatch]):
     @classmethod
     def defaults(cls, config: Config) -> dict[str, Any]:
         return {} if config.model.pretrained else audio_defaults() | {"optim.lr": 1e-3}
+
+    @classmethod
+    def step_budget(cls, config: Config) -> tuple[int, int]:
+        """A new head writes only blanks for hundreds of steps, and a small encoder then learns slowly."""
+        return (1500, 30) if config.model.family == BACKEND_FAMILY else (5000, 100)
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
