@@ -137,11 +137,9 @@ def _cache_for_beams() -> Any:
     """Return a cache that does not copy a source's keys between its beams, since all have the same."""
     from transformers import DynamicCache, EncoderDecoderCache
 
-    class SourceCache(DynamicCache):
-        def reorder_cache(self, beam_idx: Tensor) -> None:
-            pass
-
-    return EncoderDecoderCache(DynamicCache(), SourceCache())
+    of_sources = DynamicCache()
+    of_sources.reorder_cache = lambda beams: None
+    return EncoderDecoderCache(DynamicCache(), of_sources)
 
 
 def _without_overflow(layer: Any, forward: Any, x: Tensor) -> Any:
