@@ -78,7 +78,7 @@ def _estimate_weights(phases: Sequence[RemainingPhase]) -> tuple[int, int]:
     own, shared, before = 0, 0, dict[str, Tensor]()
     for phase in phases:
         changing, frozen = split_saved_tensors(phase.objective)
-        own = max(own, _tensor_bytes(changing.values()))
+        own = max(own, _tensor_bytes(changing.values()) + _HEADER_BYTES * (len(changing) + len(frozen)))
         shared += _tensor_bytes(tensor for name, tensor in frozen.items() if name not in before)
         before = frozen
     return own, shared
@@ -109,7 +109,7 @@ def _export_bytes(network: Network) -> int:
 
 
 def _tensor_bytes(tensors: Iterable[Tensor]) -> int:
-    return sum(tensor.nbytes + _HEADER_BYTES for tensor in tensors)
+    return sum(tensor.nbytes for tensor in tensors)
 
 
 def _folder_bytes(folder: Path) -> int:
