@@ -74,7 +74,7 @@ def test_exit_statuses(command, tiny, word, status, summary):
         ("generate . --input missing.txt", "missing.txt"),
         ("eval . perplexty file.txt", "Did you mean perplexity?"),
         ("eval . perplexity missing.txt", "DATA: nothing found"),
-        ("export . out --format gguf", "no export format gguf"),
+        ("export . out --format ggml", "no export format ggml"),
         ("recipes nothing", "neither a built-in recipe"),
     ],
 )

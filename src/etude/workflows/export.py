@@ -15,6 +15,8 @@ from etude.errors import ConfigError, ModelError, suggest
 from etude.hf.convert import export_config
 from etude.hf.export_model import default_export_dtype, export_tokenizer, extract_sub_model, write_model
 from etude.hf.export_onnx import write_onnx
+from etude.hf.gguf.architectures import Graph
+from etude.hf.gguf.writer import GGUF_DTYPES, check_gguf_extra, write_gguf
 from etude.hf.import_model import SavedModel, read_model_config
 from etude.hf.peft.export_adapter import LORA_FOLDER, copy_lora, write_lora
 from etude.model.supernet import Shape
@@ -22,18 +24,28 @@ from etude.reporting.model_card import Provenance, copy_users_card, write_card
 from etude.runs.run_folder import RunFolder
 from etude.utils.files import atomic_folder, display_path, expand_user, fill_empty_folder, is_vacant
 from etude.utils.logging import logger
+from etude.workflows.export_gguf import find_use
 
 # A `Path` keeps only one of a URL's two slashes.
 _URL = re.compile(r"(?:[\w+.-]+::)*([A-Za-z][\w+.-]+):[/\\]")
-_WRITERS: dict[str, Callable[..., None]] = {"hf": write_model, "peft": write_lora, "onnx": write_onnx}
+_WRITERS: dict[str, Callable[..., None]] = {
+    "hf": write_model,
+    "peft": write_lora,
+    "onnx": write_onnx,
+    "gguf": write_gguf,
+}
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def export(name: str, destination: str | Path, format: str, dtype: str | None, shape: str | None) -> Path:
-    """Write the export and return its folder. Without `dtype`, `hf` has its base's, and the others fp32."""
+    """Write the export and return its folder. Without `dtype`, `hf` and `gguf` have their base's."""
     if format not in _WRITERS:
         raise ConfigError(f"There is no export format {format}. {suggest(format, _WRITERS)}")
-    if dtype is not None and dtype not in DTYPES:
-        raise ConfigError(f"There is no dtype {dtype}. Choose from: {', '.join(DTYPES)}.")
+    dtypes = list(GGUF_DTYPES if format == "gguf" else DTYPES)
+    if dtype is not None and dtype not in dtypes:
+        if dtype in GGUF_DTYPES:
+            raise ConfigError(f"--dtype {dtype} is for --format gguf.")
+        raise ConfigError(f"There is no dtype {dtype}. Choose from: {', '.join(dtypes)}.")
     if (shape and format == "peft") or (dtype not in (None, "fp32") and format == "onnx"):
         raise ConfigError(f"--format {format} takes no --{'shape' if format == 'peft' else 'dtype'}.")
     if scheme := _URL.match(os.fspath(destination)):
@@ -44,12 +56,18 @@ def export(name: str, destination: str | Path, format: str, dtype: str | None, s
     destination = expand_user(destination).resolve()
     if destination.exists() and (not destination.is_dir() or not is_vacant(destination)):
         raise ConfigError(f"{display_path(destination)} exists already. Export to a new or empty folder.")
+    if format == "gguf":
+        check_gguf_extra()  # before a model takes minutes to download
     source = _open_source(name, format, dtype, shape)
     provenance = source.provenance
-    if format == "onnx" or (dtype and DTYPES[dtype] != source.dtype):
-        command = f"etude export --format {format} --dtype {dtype or 'fp32'}"
+    if format in ("onnx", "gguf") or dtype not in (None, source.dtype):
+        command = f"etude export --format {format} --dtype {dtype or source.dtype}"
         provenance = provenance.with_change(f"Converted by `{command}`.")
-    options = {"dtype": DTYPES[dtype or "fp32"]} if dtype or format != "hf" else {}
+    options: dict[str, Any] = {}
+    if format == "gguf":
+        options["dtype"] = dtype or source.dtype
+    elif dtype or format != "hf":
+        options["dtype"] = DTYPES[dtype or source.dtype]
     # A folder that exists may be a mount point or the working directory, and cannot be replaced.
     with fill_empty_folder(destination) if destination.exists() else atomic_folder(destination) as folder:
         source.write(folder=folder, **options)
@@ -64,8 +82,8 @@ class _Source(NamedTuple):
     write: Callable[..., None]
     folder: Path  # which does not exist, for a hub name
     provenance: Provenance
-    merged: Mapping[str, Any] | None  # for an adapter: the config of the model with it merged in
-    dtype: torch.dtype = torch.float32  # in which it is written by default
+    merged: Mapping[str, Any] | None  # the model's config, for a format that has no config.json
+    dtype: str = "fp32"  # in which it is written by default
 
 
 def _open_source(name: str, format: str, dtype: str | None, shape: str | None) -> _Source:
@@ -77,8 +95,10 @@ def _open_source(name: str, format: str, dtype: str | None, shape: str | None) -
         return _Source(partial(copy_lora, adapter), adapter, Provenance.from_saved(str(adapter)), merged)
     saved = find_model(name)
     provenance, folder = Provenance.from_saved(saved.name), Path(saved.name)
-    if format == "onnx" or (dtype and format == "hf"):
-        saved = _unrounded(saved, run, DTYPES[dtype or "fp32"])
+    if format == "gguf":
+        Graph.of(saved.config())  # which refuses most models before their weights are downloaded
+    if format == "onnx" or (dtype and format != "peft"):
+        saved = _unrounded(saved, run, DTYPES.get(dtype or "fp32", torch.float32))
     model = with_tokenizer(saved, saved.network() if format == "peft" else saved.network_for_export())
     network = model.network
     if format == "peft" and network.lora is None:
@@ -88,9 +108,11 @@ def _open_source(name: str, format: str, dtype: str | None, shape: str | None) -
     if shape:
         part = Shape.parse(shape, network.architecture)
         network, provenance = extract_sub_model(network, part), provenance.cut_to(part)
-    default_dtype = default_export_dtype(network) if format == "hf" else torch.float32
+    default_dtype = _DTYPE_NAMES[default_export_dtype(network)] if format in ("hf", "gguf") else "fp32"
     write = partial(_WRITERS[format], network=network, tokenizer=export_tokenizer(network, model.tokenizer))
-    merged = export_config(network) if format == "peft" else None
+    if format == "gguf":
+        write = partial(write, use=find_use(model))
+    merged = export_config(network) if format in ("peft", "gguf") else None
     return _Source(write, folder, provenance, merged, default_dtype)
 
 
