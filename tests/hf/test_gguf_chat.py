@@ -123,6 +123,19 @@ def test_a_model_that_instruct_gave_a_template_answers_and_stops():
     assert "### User" in modelfile()
 
 
+def test_a_runs_system_prompt_is_ollamas_default_and_its_pattern_is_pointed_out(command):
+    base(chat_models.published("smollm2"), "<|im_end|>")
+    rows = support.write_rows(
+        "rows.jsonl", [{"story": text, "response": "Yes"} for text in support.stories(20)]
+    )
+    settings = {"model.pretrained": "base", "data.train": rows, "train.steps": 1, "out": "run"}
+    support.train(
+        settings | {"objective.system": "Be brief.", "objective.pattern": "Judge: {story}"}, "instruct"
+    )
+    assert "as 'Judge: {story}'" in command("export", "run", "out", "--format", "gguf").stderr
+    assert 'or .System "Be brief."' in modelfile()
+
+
 @needs_llama
 def test_both_get_the_models_sampling():
     base(chat_models.published("smollm2"), "<|im_end|>")

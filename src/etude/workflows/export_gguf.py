@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from etude.data.chat.prompt_format import PromptFormat
+from etude.data.chat.template import is_chat_model
 from etude.data.io.rows import format_names
 from etude.hf.download import GENERATION_FILE
 from etude.hf.gguf import refusal
@@ -21,9 +23,19 @@ def find_use(model: Model) -> Generating | Embedding:
         logger.info("It is exported as an embedder, since it has the files of sentence-transformers")
         return _sentence_embedding(model, listing)
     if model.network.kind == "causal":
+        _warn_of_prompt_format(model)
         return Generating(**Sampling().for_model(model.companion_file(GENERATION_FILE)).sampler._asdict())
     logger.info("It is exported as an embedder, which gives the mean of its last layer's states")
     return Embedding("mean", EmbedOptions().max_tokens(model.network.architecture))
+
+
+def _warn_of_prompt_format(model: Model) -> None:
+    """Point out the text that Etude puts around a prompt, and that no chat template carries."""
+    own = PromptFormat.of(model.tokenizer)
+    if own.pattern:
+        logger.warning(f"llama.cpp and Ollama apply no pattern, so write each prompt as {own.pattern!r}")
+    if own.system and not is_chat_model(model.tokenizer):
+        logger.warning(f"it has no chat template, so begin each prompt with {own.system!r} and a blank line")
 
 
 def _sentence_embedding(model: Model, listing: Path) -> Embedding:
