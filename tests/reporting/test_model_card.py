@@ -213,7 +213,7 @@ def test_an_edited_card_is_never_lost(tiny):
     write("run/model/README.md", edited)
     second = etude.export(etude.export("run", "first", quiet=True), "second", quiet=True)
     assert (second / "README.source.md").read_text(encoding="utf-8") == edited
-    assert "(README.source.md)" in text_of(second) and "license" not in text_of(second)
+    assert "(README.source.md)" in text_of(second) and ModelCard(text_of(second)).data.license == "mit"
     Path("run/summary.json").unlink()  # as if it had been killed before that was written
     train(settings | {"checkpoint.mirror": None})
     assert text_of("run/model.kept") == edited

@@ -1,7 +1,7 @@
 """Finding what an export inherits from its base model, and storing that in the config that a run keeps.
 
-Beside its weights, a base model has a dtype, a generation config, files for image processors and for
-sentence-transformers, and tensors that Etude never runs. `Inherited`, in `model/networks.py`, lists them.
+Beside its weights, a base model has a dtype, a generation config, a licence, files for image processors and
+for sentence-transformers, and tensors that Etude never runs. `Inherited`, in `model/networks.py`, lists them.
 """
 
 import json
@@ -20,6 +20,7 @@ from etude.errors import ModelError
 from etude.hf.backend.loading import INHERITANCE
 from etude.hf.download import GENERATION_FILE, PICKLE_FILE, WEIGHTS_FILE, is_plain_filename
 from etude.hf.families.registry import find_tower_tensors
+from etude.hf.model_license import LICENSE_FILE, License, check_license, find_license
 from etude.hf.tensor_files import LazyTensor, is_mtp_tensor, name_suffix, open_tensors
 from etude.model.networks import Companion, Inherited
 
@@ -58,6 +59,8 @@ def find_inherited(config: Mapping[str, Any], tensors: Mapping[str, LazyTensor],
     files = {name: read_json_value(path) for name, path in paths.items() if path}
     files.setdefault(GENERATION_FILE, generation_fields(config))
     validate_stored(dict[str, Any], files[GENERATION_FILE], GENERATION_FILE)
+    if terms := find_license(find):
+        files[LICENSE_FILE] = terms
 
     never_run = [name for name in tensors if is_mtp_tensor(name, config)] + find_tower_tensors(
         config, tensors
@@ -112,6 +115,13 @@ def read_inherited(config: Mapping[str, Any]) -> Inherited | None:
         if file.count("/") > 1 or not all(map(is_plain_filename, file.split("/"))):
             raise ModelError(f"{INHERITANCE} names a file outside the model's folder.")
     return inherited
+
+
+def inherited_license(config: Mapping[str, Any]) -> License:
+    """Return the licence of the model whose config a run has stored, or none."""
+    inherited = read_inherited(config)
+    stored = inherited.files.get(LICENSE_FILE) if inherited else None
+    return check_license(stored) if isinstance(stored, Mapping) else {}
 
 
 def without_cross_encoder(

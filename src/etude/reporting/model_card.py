@@ -1,17 +1,16 @@
 """The model card: the README.md in a model's folder. Its text is in `templates/`.
 
-What the folder holds is read from its files, so the card is true of any export. How the model was made, its
+What the folder holds is read by `ModelFolder`. How the model was made and under which licence, its
 `Provenance`, goes with it from export to export. No clock is read, so the same run always has the same card.
 """
 
 import json
-import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,33 +18,26 @@ import torch
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
+from etude.config.fields import split_revision
 from etude.config.recipes import built_in_recipes, load_recipe
 from etude.config.settings import DATA_KEYS, FREE_KEYS, Settings
 from etude.config.yaml_io import to_yaml
-from etude.data.chat.template import TUNED_ON_CHAT
-from etude.data.text.tokenizer import SETTINGS_FILE
 from etude.errors import InputError
-from etude.hf.backend.loading import read_backend_config
 from etude.hf.convert import export_config
-from etude.hf.download import GENERATION_FILE
-from etude.hf.families.registry import FAMILIES, has_stock_class, is_headless, read_kind, why_not_native
-from etude.hf.import_model import read_model_config
-from etude.hf.inheritance import MODULES_FILE, read_json_value
-from etude.hf.peft.config import OWN_FILE, POSITIONS, QUANTIZE
+from etude.hf.download import find_file
+from etude.hf.gguf import MODEL_FILE as GGUF_FILE
+from etude.hf.gguf.modelfile import MODELFILE
+from etude.hf.inheritance import inherited_license
+from etude.hf.model_license import License, find_license, read_license
 from etude.hf.peft.export_adapter import LORA_FOLDER
-from etude.hf.task_config import read_task_config
-from etude.hf.tensor_files import LazyTensor, open_tensors, open_weights
-from etude.inference.sentence_transformers import has_pooling
-from etude.model.config import REWARD
 from etude.objectives.base import Objective
 from etude.objectives.registry import BUILT_IN
+from etude.reporting.model_folder import ModelFolder
 from etude.reporting.redaction import PathShortener, hide_home, hide_secrets
 from etude.reporting.wording import EARLY_ENDS
 from etude.runs.checkpoint import Checkpoint
 from etude.runs.record import RunRecord
 from etude.runs.run_folder import RunFolder
-from etude.tasks.base import Task
-from etude.tasks.registry import find_task
 from etude.training.metrics import prefix_keys
 from etude.training.state import Progress
 from etude.utils import files
@@ -56,16 +48,10 @@ from etude.version import __version__
 
 _SOURCE_CARD = "README.source.md"  # the user's own card of the model that an export was made from
 _SCORES, _CHANGES = "Scores", "Changes since training"  # titles of sections
+_THIS_FOLDER = 'folder = "."  # the path to this folder'  # the line by which an example finds its model
+_GGUF_COMMANDS = "# In this folder:"
 _HUB_NAME = r"\w[\w.-]*(/\w[\w.-]*)?"
 _IMMATERIAL_KEYS = FREE_KEYS - {"callbacks", "eval.every"}  # those two have a say in which step is the model
-_KINDS = {  # what each kind of network without a task is called, and its task on the Hugging Face hub
-    "causal": ("causal language model", "text-generation"),
-    "masked": ("masked language model", "fill-mask"),
-    "pairs": ("masked language model", "fill-mask"),
-    "infilling": ("blank-filling language model", None),
-    "discriminator": ("replaced-token detector", "feature-extraction"),
-    "speech": ("speech encoder", "feature-extraction"),
-}
 
 
 def write_run_card(
@@ -83,14 +69,16 @@ def write_run_card(
 def write_card(folder: Path, provenance: "Provenance", merged: Mapping[str, Any] | None = None) -> None:
     """Write a folder's card, after its other files. A LoRA adapter comes with the `merged` model's config."""
     try:
-        model = _SavedModel(folder, merged)
+        model = ModelFolder(folder, merged)
     except InputError:  # a user's objective may export anything
         model = None
     metadata = {
         "library_name": model and model.library,
         "pipeline_tag": model and model.pipeline,
         "base_model": provenance.base_model,
-        "tags": ["etude"],
+        **provenance.license,
+        "language": model and model.language and [model.language.code],
+        "tags": ["etude", *(model.tags if model else ())],
     }
     text = _render(
         "model_card",
@@ -98,12 +86,29 @@ def write_card(folder: Path, provenance: "Provenance", merged: Mapping[str, Any]
         model=model,
         source_card=_SOURCE_CARD if (folder / _SOURCE_CARD).is_file() else None,
         sections=provenance.sections,
+        license=provenance.license,
+        this_folder=Markup(_THIS_FOLDER),
+        gguf_commands=Markup(_GGUF_COMMANDS),
     )
     files.write_files(folder, {files.MODEL_CARD: files.seal(text)})
 
 
+def point_card_at_hub(folder: Path, repository: str) -> None:
+    """Make the example in an export's card load the hub's repository of this name, in place of its folder."""
+    text = files.unseal((folder / files.MODEL_CARD).read_text(encoding="utf-8"))
+    opening = f'folder = "{repository}"  # on the Hugging Face hub'
+    if re.search(r'Path\(folder, |f"\{folder\}/', text):  # the example opens a file by its path
+        opening = "from huggingface_hub import snapshot_download\n\n"
+        opening += f'folder = snapshot_download("{repository}")'
+        text = text.replace(f"\n\n{_THIS_FOLDER}\n", f"\n{_THIS_FOLDER}\n")  # one block of imports
+    text = text.replace(f"\n{_THIS_FOLDER}\n", f"\n{opening}\n")
+    wanted = " ".join(name for name in (GGUF_FILE, MODELFILE) if (folder / name).is_file())
+    text = text.replace(f"\n{_GGUF_COMMANDS}\n", f"\nhf download {repository} {wanted} --local-dir .\n")
+    files.write_files(folder, {files.MODEL_CARD: files.seal(text)})
+
+
 def copy_users_card(source: Path, folder: Path) -> None:
-    """Copy a user's card beside an export's own. It may have a licence, but need not fit the export."""
+    """Copy a user's card beside an export's own. It may say more, but need not fit the export."""
     for path in (source / files.MODEL_CARD, source / _SOURCE_CARD):
         if path.is_file() and not files.is_sealed(path):
             (folder / _SOURCE_CARD).write_bytes(path.read_bytes())
@@ -116,80 +121,13 @@ def keep_users_card(replaced: Path, folder: Path) -> None:
         files.remove_own(replaced, lambda name: name != files.MODEL_CARD and (folder / name).exists())
 
 
-class _SavedModel:
-    """What a folder's files say of the model in it, and of the library that loads it."""
-
-    def __init__(self, folder: Path, merged: Mapping[str, Any] | None) -> None:
-        config = merged or read_model_config(folder)
-        self.model_type = config["model_type"]
-        read_config = read_backend_config if why_not_native(config) else FAMILIES[self.model_type].read_config
-        self.architecture, self.task = read_config(config), read_task_config(config)
-        self.kind = "headless" if is_headless(config) else read_kind(config)
-        self.is_reward_model = self.kind == REWARD
-        self.chats = self.is_reward_model and _is_tuned_on_chat(folder)
-        self.has_cloze_pattern = (folder / "etude_cloze.json").is_file()
-
-        self.title, self.pipeline = _KINDS.get(self.kind, ("text encoder", "feature-extraction"))
-        self.usage, self.has_labels = Task.usage, False
-        if registered := find_task(self.kind, self.architecture):
-            self.title, self.pipeline, self.usage = registered.title, registered.hub_task, registered.usage
-            self.has_labels = registered.outputs is None
-        self.has_head = bool(registered and registered.head)
-        self.has_own_usage = self.usage != Task.usage
-        modules = folder / MODULES_FILE
-        is_embedder = self.kind == "headless" and modules.is_file() and has_pooling(read_json_value(modules))
-        if is_embedder:
-            self.title, self.pipeline = "text embedder", "sentence-similarity"
-        if self.task and self.task.problem == "regression":
-            self.title = self.title.replace("classifier", "regression model")
-
-        name = "".join(config.get("architectures") or ())
-        self.stock_class = None  # in `transformers`. It goes into code, so it must be an identifier.
-        if has_stock_class(self.model_type, self.kind):
-            self.stock_class = name if name.isidentifier() else "AutoModel"
-
-        if (folder / "model.onnx").is_file():
-            self.format = self.library = "onnx"
-        elif merged is not None:
-            self.format = "lora"
-            self._count(open_tensors(folder / "adapter_model.safetensors"))
-            base = Path(str(files.read_json(folder / "adapter_config.json").get("base_model_name_or_path")))
-            own = files.read_json(folder / OWN_FILE) if (folder / OWN_FILE).is_file() else {}
-            self.has_local_base, self.has_positions = base.is_dir(), bool(own.get(POSITIONS))
-            self.is_quantized, self.has_generation = QUANTIZE in own, (folder / GENERATION_FILE).is_file()
-            has_experts = any(
-                "experts" in name and value for name, value in (config.get("text_config") or config).items()
-            )
-            # `transformers` opens no checkpoint, and quantizes no experts.
-            is_foreign = (base / files.MANIFEST).is_file() or (self.is_quantized and has_experts)
-            self.library = "peft" if self.stock_class and not is_foreign else "etude"
-        else:
-            self.format = "hf"
-            self.library = "transformers" if self.stock_class and not self.has_cloze_pattern else "etude"
-            self._count(open_weights(folder))
-        if is_embedder and self.library in ("transformers", "peft"):
-            self.library = "sentence-transformers"
-
-    def _count(self, tensors: Mapping[str, LazyTensor]) -> None:
-        """Note the parameters, and the largest tensor's dtype: a 16-bit model may keep its norms in fp32."""
-        floats = [tensor for tensor in tensors.values() if tensor.dtype.is_floating_point]
-        largest = max(floats, key=lambda tensor: math.prod(tensor.shape), default=None)
-        self.dtype = str(largest.dtype).removeprefix("torch.") if largest else "integers"
-        self.parameters = sum(math.prod(tensor.shape) for tensor in tensors.values())
-
-
-def _is_tuned_on_chat(folder: Path) -> bool:
-    return (folder / SETTINGS_FILE).is_file() and bool(
-        files.read_json(folder / SETTINGS_FILE).get(TUNED_ON_CHAT)
-    )
-
-
 @dataclass(frozen=True)
 class Provenance:
     """How a model was made: the sections of its card that go with it into every export."""
 
     sections: dict[str, str] = field(default_factory=dict)  # Markdown, by title
     base_model: str | None = None  # only one on the hub
+    license: License = field(default_factory=dict)  # that of the model which it was made from
 
     @classmethod
     def from_run(
@@ -224,7 +162,9 @@ class Provenance:
             versions=versions or {"etude": __version__, "torch": torch.__version__},
             command=_command_to_reproduce(record, settings, summary),
         )
-        return cls(_parse_sections(f"\n{text}"), _to_hub_name(record.settings.get("model.pretrained")))
+        base = record.settings.get("model.pretrained")
+        terms = inherited_license(record.saved_configs.get(base or "") or {})
+        return cls(_parse_sections(f"\n{text}"), _to_hub_name(base), terms)
 
     @classmethod
     def from_saved(cls, name: str) -> "Provenance":
@@ -233,13 +173,17 @@ class Provenance:
         if files.is_sealed(path / files.MODEL_CARD):
             card = files.unseal((path / files.MODEL_CARD).read_text(encoding="utf-8", errors="replace"))
             base = re.search(rf"^base_model: '?({_HUB_NAME})'?$", card.partition("\n## ")[0], re.MULTILINE)
-            return cls(_parse_sections(card), base[1] if base else None)
+            return cls(
+                _parse_sections(card), base[1] if base else None, read_license(path / files.MODEL_CARD)
+            )
         if (path / files.MANIFEST).is_file() and (path / files.RECORD_FILE).is_file():
             with suppress(InputError):  # its weights may be sound, though its run's files are not
                 return cls._from_checkpoint(Checkpoint(path))
         source = to_code_span(PathShortener().shorten(str(path.absolute())) if path.exists() else name)
         text = f"These weights were exported from {source}, which has no card as Etude writes it."
-        return cls({"Training": text}, None if path.exists() else _to_hub_name(name))
+        base_model = None if path.exists() else _to_hub_name(name)
+        terms = find_license(partial(find_file, name)) if base_model or path.is_dir() else {}
+        return cls({"Training": text}, base_model, terms)
 
     def with_change(self, how: str, keeps_scores: bool = True) -> "Provenance":
         """Return a copy that lists one more change since training, given in Markdown."""
@@ -279,7 +223,8 @@ def _parse_sections(card: str) -> dict[str, str]:
 
 
 def _to_hub_name(model: Any) -> str | None:
-    return model if isinstance(model, str) and re.fullmatch(_HUB_NAME, model, re.ASCII) else None
+    name = split_revision(model)[0] if isinstance(model, str) else ""
+    return name if re.fullmatch(_HUB_NAME, name, re.ASCII) else None
 
 
 def _command_to_reproduce(record: RunRecord, settings: Settings, summary: Summary) -> str:
@@ -347,5 +292,7 @@ def _environment() -> Environment:
         "counted": format_count,
         "hide_home": hide_home,
         "number": format_number,
+        "python": lambda value: Markup(repr(value)),  # on one line, which cannot end a block of code
+        "shell": lambda text: Markup(shell_quote(f" {text}" if text.startswith("-") else text)),
     }
     return environment
