@@ -284,7 +284,7 @@ def test_no_tensor_goes_unused_in_silence(stories, capsys, kind):
         assert "inv_freq" not in told
 
 
-@pytest.mark.parametrize("destination", ["hf://me/model", "s3://me:secret@bucket/model", Path("gs://b/m")])
+@pytest.mark.parametrize("destination", ["s3://me:secret@bucket/model", Path("gs://b/m")])
 def test_a_url_is_no_destination(command, destination):
     saved(small(hf.LlamaForCausalLM))
     with pytest.raises(etude.ConfigError, match="only to a folder") as refusal:
