@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks import gpu_speed, post_training, task_speed, training
 from benchmarks.commands import COMMANDS, Command, time_command
+from benchmarks.llama_programs import find
 from benchmarks.models import DTYPES, RANDOM_LLAMA, TINY_LLAMA
 from benchmarks.process import in_own_process, machine
 from benchmarks.results import BUSY
@@ -45,7 +46,12 @@ def parse_arguments() -> argparse.Namespace:
     add("--rounds", type=int, default=3)
     add("--steps", type=int, help="training steps in a round. Default: by the workload")
     add("--all-peers", action="store_true", help="on a CPU, also the peers with their options for speed")
-    add("--llama-server", default="llama-server", metavar="PROGRAM", help="llama.cpp's, if not on the PATH")
+    add(
+        "--llama-server",
+        default=find("llama-server") or "llama-server",
+        metavar="PROGRAM",
+        help="llama.cpp's, if not on the PATH",
+    )
     add("--batch-size", type=int, help="for a GPU with less than 80 GB")
     add("--peak", type=float, help="the GPU's dense bf16 TFLOP/s, if it is no H100 or H200")
     add("--tiny", action="store_true", help="run the GPU's Llama workloads on the CPU, with a tiny shape")

@@ -8,7 +8,8 @@ import atheris
 
 with atheris.instrument_imports(include=["etude.data"]):
     from etude.data.audio.dataset import read_frame_labels
-    from etude.data.chat.dataset import ChatColumns, read_prompts
+    from etude.data.chat.dataset import ChatColumns
+    from etude.data.chat.given_prompts import Prompts
     from etude.data.io.columns import ColumnChoice, find_label_columns, find_text_columns
     from etude.data.io.rows import Row
     from etude.data.io.tables import read_table_or_lines
@@ -78,6 +79,10 @@ def _read_table(path: Path) -> None:
                 interpret(rows)
 
 
+def _read_prompts(path: Path) -> None:
+    Prompts.read(path).formatted()
+
+
 def _read_documents(path: Path) -> None:
     for piece in read_pieces([path], ReadOptions(documents="paragraph")):
         piece.text.encode()
@@ -88,7 +93,7 @@ def target(data: bytes) -> None:
     if data:
         path = Path(f"input{SUFFIXES[data[0] % len(SUFFIXES)]}")
         path.write_bytes(data[1:])
-        for reader in (_read_table, _read_tagged, _read_documents, read_prompts, is_conll):
+        for reader in (_read_table, _read_tagged, _read_documents, _read_prompts, is_conll):
             with suppress(InputError):
                 reader(path)
 

@@ -74,6 +74,7 @@ def _tables():
     write_rows("questions.jsonl", task_rows.questions(40))
     write_rows("triplets.jsonl", task_rows.triplets(40))
     write_rows("summaries.jsonl", task_rows.translations(40))
+    write_rows("dialogues.jsonl", [{"dialogue": text, "summary": str(good)} for text, good in reviews])
     write_rows("entailment.jsonl", [{"a": text, "b": "a pet", "label": good} for text, good in reviews])
     write_rows("rows.jsonl", task_rows.instruct(40))
     write_rows("held-out-rows.jsonl", task_rows.instruct(4, seed=1))

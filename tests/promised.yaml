@@ -8,6 +8,7 @@ etude.Model.generate(): 0:prompt **
 etude.Model.predict(): 0:rows !rows text_column choice_column audio_column language
 etude.Model.stream(): 0:prompt **
 etude.Plan: memory parameters steps time fits
+etude.SweepResult: [folder, report, status, reason, best, settings, metrics, within_noise, trials]
 etude.RunResult: folder report status reason step steps best_step metrics details verdict curve model
 etude.RunResult.curve(): 0:key !key
 etude.embed(): 0:model !model 1:file !file output text_column audio_column pooling quiet ** encoding quantize precision

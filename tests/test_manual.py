@@ -13,6 +13,7 @@ import pytest
 import yaml
 
 import etude
+from benchmarks import llama_programs
 from etude.config import recipes
 from etude.config.settings import LENGTH_KEYS
 
@@ -28,6 +29,7 @@ SMALLER_WORDS = {
     "s3://corpora/": "file://{here}/",
     "s3://runs/": "file://{here}/mirrors/",
     "/shared/": "shared/",
+    "--trials 12": "--trials 2",
     "--tensor 4": "--tensor 2",
     "--max-new-tokens 200": "--max-new-tokens 5",
     "--speedup 3": "--milliseconds 1000 --candidates 2 --generations 1",
@@ -94,7 +96,7 @@ class Shell:
                 while words and re.fullmatch(r"[A-Z_]+=.*", words[0]):
                     environment.setenv(*words.pop(0).split("=", 1))
                 if words:
-                    getattr(self, f"_{Path(words[0]).name}")(*words[1:])
+                    getattr(self, "_" + Path(words[0]).name.replace("-", "_"))(*words[1:])
 
     def _etude(self, *words):
         redirected = words[-2:-1] in ((">",), ("2>",))
@@ -109,6 +111,15 @@ class Shell:
     def _echo(self, text, redirection, file):
         assert redirection == ">"
         support.write(file, text + "\n")
+
+    def _llama_completion(self, *words, program="llama-completion"):
+        assert Path(words[words.index("-m") + 1]).is_file()
+        if path := llama_programs.find(program):
+            command = [path, *words, "--threads", "1", "-n", "5"]
+            subprocess.run(command, stdin=subprocess.DEVNULL, check=True, capture_output=True, timeout=60)
+
+    def _llama_cli(self, *words):
+        self._llama_completion(*words, program="llama-cli")
 
     def _torchrun(self, *words):
         """On this machine alone, with a tiny model."""

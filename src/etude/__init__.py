@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from etude.api import (
+    doctor,
     embed,
     eval,
     export,
@@ -16,6 +17,7 @@ from etude.api import (
     recipes,
     report,
     search,
+    sweep,
     train,
 )
 from etude.errors import (
@@ -34,6 +36,7 @@ from etude.version import __version__
 if TYPE_CHECKING:
     from etude.inference.model import Model
     from etude.planning.result import Plan
+    from etude.workflows.sweep.command import SweepResult
     from etude.workflows.train import RunResult
 
 __all__ = [
@@ -49,7 +52,9 @@ __all__ = [
     "Plan",
     "ProcessError",
     "RunResult",
+    "SweepResult",
     "__version__",
+    "doctor",
     "embed",
     "eval",
     "export",
@@ -61,6 +66,7 @@ __all__ = [
     "recipes",
     "report",
     "search",
+    "sweep",
     "train",
 ]
 # OpenMP's idle threads spin for milliseconds, and beside a busy process they take the core from the thread
@@ -71,7 +77,12 @@ if "OMP_WAIT_POLICY" not in os.environ:
 # those are seldom used again, and they pin enough of the heap to double a small run's memory.
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
 os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
-_WITH_TORCH = {"Model": "inference.model", "Plan": "planning.result", "RunResult": "workflows.train"}
+_WITH_TORCH = {
+    "Model": "inference.model",
+    "Plan": "planning.result",
+    "RunResult": "workflows.train",
+    "SweepResult": "workflows.sweep.command",
+}
 
 
 def __getattr__(name: str) -> Any:

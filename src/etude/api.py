@@ -37,6 +37,8 @@ if TYPE_CHECKING:
     from etude.inference.model import Model
     from etude.planning.result import Plan
     from etude.reporting.terminal import Terminal
+    from etude.workflows.doctor import Checkup
+    from etude.workflows.sweep.command import SweepResult
     from etude.workflows.train import RunResult
 
 
@@ -61,6 +63,38 @@ def train(
 
         callbacks = find_callback_objects(settings.get("callbacks"))
         return train(parsed, TrainOptions(signals, display, overwrite, callbacks))
+
+
+@validate_arguments
+def sweep(
+    recipe: PathLike,
+    *,
+    over: Mapping[str, Any],
+    trials: int | None = None,
+    jobs: int | None = None,
+    prune: bool = True,
+    overwrite: bool = False,
+    quiet: bool = False,
+    **settings: Any,
+) -> "SweepResult":
+    """Try several settings as ordinary runs, and name the best by validation. The same call continues it.
+
+    `over` gives each key a list of values or a range: `{"optim.lr": "log(1e-5,1e-3)", "seed": [0, 1]}`. The
+    other settings are as for `train`.
+    """
+    from etude.distributed.environment import Signals
+
+    with (
+        Signals() as signals,
+        open_display(quiet),
+        _open_recipe(recipe, settings, signals.raise_if_received) as parsed,
+    ):
+        from etude.workflows.sweep.command import SweepOptions, sweep
+        from etude.workflows.train import TrainOptions
+
+        return sweep(
+            parsed, SweepOptions(over, trials, jobs, prune), TrainOptions(signals, overwrite=overwrite)
+        )
 
 
 @validate_arguments
@@ -132,22 +166,34 @@ def generate(
     model: PathLike,
     prompt: Any = "",
     *,
+    output: PathLike | None = None,
+    text_column: Columns = None,
     tensor: int = 1,
     quantize: str | None = None,
     precision: str = "auto",
     quiet: bool = False,
     **options: Any,
 ) -> Any:
-    """Return what `load(model).generate(prompt, **options)` would, over `tensor` ranks."""
-    from etude.inference.generate import Prompts, Sampling
-    from etude.workflows.generate import open_generator
+    """Return what `load(model).generate(prompt, **options)` would, over `tensor` ranks.
 
-    sampling, prompts = parse_options(Sampling, options, generate), Prompts.of(prompt)
-    with (
-        open_display(quiet),
-        open_generator(os.fspath(model), sampling, tensor, quantize, precision) as generator,
-    ):
-        return prompts.to_result([result["text"] for result in generator.results(prompts.each)])
+    An `output` table gets each prompt's own columns with its `prediction`.
+    """
+    from etude.data.chat.given_prompts import Prompts
+    from etude.data.io.columns import ColumnChoice
+    from etude.data.io.writers import check_output
+    from etude.inference.generate import Sampling
+    from etude.workflows.generate import answer_prompts_with, open_generator, write_answers
+
+    sampling, path = parse_options(Sampling, options, generate), to_output_path(output)
+    with open_display(quiet):
+        prompts = Prompts.of(prompt, ColumnChoice(text_column, "text_column"))
+        if path:
+            check_output(path)
+        with open_generator(os.fspath(model), sampling, tensor, quantize, precision) as generator:
+            answered = list(answer_prompts_with(generator, prompts))
+        if path:
+            write_answers(path, answered, len(answered))
+    return prompts.to_result([each.result["text"] if each.result else None for each in answered])
 
 
 @validate_arguments
@@ -255,18 +301,35 @@ def export(
     format: str = "hf",
     dtype: str | None = None,
     shape: str | None = None,
+    public: bool = False,
     quiet: bool = False,
-) -> Path:
+) -> Path | str:
     """Write a model and its tokenizer to a new folder, which `transformers` loads, and return its path.
 
-    `format` may ask instead for a LoRA run's adapter (`peft`), or for an encoder's graph (`onnx`). `dtype` is
-    by default that of the model's own weights, or of the base that it was trained from. A `shape` names a
-    sub-model, as in `layers=3,hidden=128`.
+    `format` may ask instead for a LoRA run's adapter (`peft`), an encoder's graph (`onnx`) or a file for
+    llama.cpp and Ollama (`gguf`). `dtype` is by default that of the model's own weights, or of the base that
+    it was trained from. A `shape` names a sub-model, as in `layers=3,hidden=128`. A destination such as
+    `hf://OWNER/NAME` is a repository on the hub, private unless `public`, and its URL is returned.
     """
     from etude.workflows.export import export
+    from etude.workflows.upload import is_hub_url, upload
+
+    name, destination = os.fspath(model), os.fspath(destination)
+    with open_display(quiet):
+        if is_hub_url(destination):
+            return upload(name, destination, format, dtype, shape, public)
+        if public:
+            raise ConfigError("--public is for an upload, whose destination is hf://OWNER/NAME.")
+        return export(name, destination, format, dtype, shape)
+
+
+@validate_arguments
+def doctor(*, quiet: bool = False) -> "Checkup":
+    """Check this machine's devices and kernels against plain references. It prints as `etude doctor` does."""
+    from etude.workflows.doctor import doctor
 
     with open_display(quiet):
-        return export(os.fspath(model), os.fspath(destination), format, dtype, shape)
+        return doctor()
 
 
 @validate_arguments
@@ -314,6 +377,7 @@ def open_display(quiet: bool) -> Iterator[MetricLogger]:
     """Show one command's notes, warnings and progress. Yields the logger that shows a run's metrics."""
     from etude.data.io.downloads import download_scope, restore_urls
     from etude.data.io.rows import logging_remarks
+    from etude.hf.download import restore_model_names
 
     with ExitStack() as stack:
         stack.enter_context(command_scope())
@@ -322,6 +386,7 @@ def open_display(quiet: bool) -> Iterator[MetricLogger]:
             stack.enter_context(log_to(terminal.handler))
             stack.enter_context(progress_to(terminal.show_progress))
         add_rewording(restore_urls)
+        add_rewording(restore_model_names)
         try:
             with download_scope(), logging_remarks():
                 yield terminal or MetricLogger()

@@ -1,5 +1,6 @@
 """What Etude asks of the hub, and what it concludes when the hub does not answer."""
 
+import json
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -27,12 +28,12 @@ def cache(monkeypatch, tmp_path):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(repository.parent))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
 
-    def download(name, file):
-        if isinstance(path := huggingface_hub.try_to_load_from_cache(name, file), str):
+    def download(name, file, revision=None):
+        if isinstance(path := huggingface_hub.try_to_load_from_cache(name, file, revision=revision), str):
             return path
         raise LocalEntryNotFoundError("no connection")
 
-    def list_files(name):
+    def list_files(name, revision):
         raise OSError("no connection")
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
@@ -41,7 +42,9 @@ def cache(monkeypatch, tmp_path):
     monkeypatch.setattr(
         hf.AutoTokenizer,
         "from_pretrained",
-        lambda name, **given: load(Path(download(name, "config.json")).parent, **given),
+        lambda name, revision=None, **given: load(
+            Path(download(name, "config.json", revision)).parent, **given
+        ),
     )
     return repository / "snapshots" / COMMIT
 
@@ -54,7 +57,7 @@ def test_a_hub_that_is_down_does_not_say_that_a_file_is_absent(cache, file):
 
 
 def test_only_the_hub_says_that_there_are_no_weights(cache, monkeypatch):
-    def download(name, file):
+    def download(name, file, revision=None):
         if file == "config.json":
             return str(cache / file)
         raise RemoteEntryNotFoundError.__new__(RemoteEntryNotFoundError)
@@ -83,7 +86,7 @@ def test_a_mirrors_plain_404_means_absent_and_is_remembered(cache, monkeypatch):
     (cache / "generation_config.json").unlink()
     while_down = huggingface_hub.hf_hub_download
 
-    def from_a_mirror(name, file):
+    def from_a_mirror(name, file, revision=None):
         answer = OSError()
         answer.response = SimpleNamespace(status_code=404)
         try:
@@ -97,7 +100,7 @@ def test_a_mirrors_plain_404_means_absent_and_is_remembered(cache, monkeypatch):
 
 
 def test_a_new_revision_has_its_own_tokenizer(cache, monkeypatch):
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda name: ["tokenizer.json"])
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda name, revision: ["tokenizer.json"])
     assert "chat_template" not in load_tokenizer(NAME).settings
     revision = shutil.copytree(cache, cache.with_name("1" * 40))
     (revision / "chat_template.jinja").write_text("new")
@@ -107,30 +110,77 @@ def test_a_new_revision_has_its_own_tokenizer(cache, monkeypatch):
     assert load_tokenizer(NAME).settings["chat_template"] == "new"
 
 
+@pytest.fixture
+def older(cache, monkeypatch):
+    """The same model at the tag `v1`, where it has another size and a chat template."""
+    folder = cache.with_name("1" * 40)
+    saved(small(hf.LlamaForCausalLM, intermediate_size=24), folder=folder)
+    (folder / "chat_template.jinja").write_text("old")
+    (cache.parents[1] / "refs" / "v1").write_text(folder.name)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    return folder
+
+
+def test_a_revision_pins_the_weights_the_tokenizer_and_an_adapters_base(older, stories):
+    model = {"pretrained": NAME, "revision": "v1", "lora": {"rank": 2}}
+    quick = {"data.seq_len": 16, "train.steps": 1, "train.batch_size": 2}
+    run = etude.train("finetune", model=model, data=stories, quiet=True, **quick)
+    adapter = json.loads((run.folder / "adapter/adapter_config.json").read_text())
+    assert (adapter["base_model_name_or_path"], adapter["revision"]) == (NAME, "v1")
+    for name in (run, run.folder / "adapter", f"{NAME}@v1", f"{NAME}@{older.name}"):
+        loaded = etude.load(name, quiet=True)
+        assert (loaded.network.architecture.ffn, loaded.tokenizer.settings["chat_template"]) == (24, "old")
+    assert etude.load(NAME, quiet=True).network.architecture.ffn != 24
+    assert not etude.train(run.folder / "config.yaml", quiet=True).trained
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ({"pretrained": NAME, "revision": "v9"}, "owner/tiny@v9 is not a folder here"),
+        ({"pretrained": f"{NAME}@v2", "revision": "v1"}, "owner/tiny@v2 names another"),
+        ({"pretrained": ".", "revision": "v1"}, "model.revision is for a model.pretrained on the hub"),
+    ],
+)
+def test_a_revision_that_cannot_be_had_is_refused(older, stories, model, message):
+    with pytest.raises(etude.InputError, match=message):
+        etude.train("finetune", model=model, data=stories, quiet=True)
+
+
+@pytest.mark.parametrize("file", ["config.json", "model.safetensors", "tokenizer.json"])
+def test_an_error_names_the_model_as_it_was_typed(older, file):
+    (older / file).write_text("damaged")
+    with pytest.raises(etude.ModelError, match="owner/tiny@v1") as caught:
+        etude.load(f"{NAME}@v1", quiet=True)
+    assert "snapshots" not in str(caught.value)
+
+
 @pytest.mark.parametrize("outage", ["offline", "no listing", "no download"])
 def test_a_tokenizer_that_may_lack_a_file_is_not_reused_once_the_hub_answers(cache, monkeypatch, outage):
     while_down, listing = huggingface_hub.hf_hub_download, ["tokenizer.json", "chat_template.jinja"]
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", outage == "offline")
     if outage == "no download":
-        monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda name: listing)
+        monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda name, revision: listing)
     assert "chat_template" not in load_tokenizer(NAME).settings
 
-    def download(name, file):
+    def download(name, file, revision=None):
         if file == "chat_template.jinja":
             (cache / file).write_text("late")
         return while_down(name, file)
 
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda name: listing)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda name, revision: listing)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     assert load_tokenizer(NAME).settings["chat_template"] == "late"
 
 
 def test_a_second_load_asks_once_for_each_file_but_the_config(cache, monkeypatch):
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda name: [])
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda name, revision: [])
     etude.load(NAME, quiet=True)
     download, asked = huggingface_hub.hf_hub_download, []
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *at: asked.append(at[1]) or download(*at))
+    monkeypatch.setattr(
+        huggingface_hub, "hf_hub_download", lambda *at, revision: asked.append(at[1]) or download(*at)
+    )
     etude.load(NAME, quiet=True).generate("a", max_new_tokens=1)
     assert sorted(asked) == ["config.json", "config.json", "generation_config.json", "model.safetensors"]
 

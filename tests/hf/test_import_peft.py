@@ -339,7 +339,6 @@ def test_an_adapter_from_when_experts_were_modules(rslora):
         ({"peft_type": "IA3"}, "peft_type=IA3"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights=pissa"),
         ({"next_years_method": {"on": True}}, "next_years_method="),
-        ({"revision": "v2"}, "revision=v2"),
         ({"task_type": "VISION"}, "task_type"),
         ({"r": 4}, r"lora_A has shape \[3, 32\], but the rank"),
         ({"r": "3"}, "r should be"),
@@ -385,7 +384,7 @@ def test_a_pickle_is_never_run():
 def test_an_adapter_on_the_hub(monkeypatch, tmp_path):
     adapted = make_adapter()
 
-    def download(name, file):
+    def download(name, file, revision):
         assert name == "owner/adapter"
         if not Path("adapter", file).is_file():
             raise RemoteEntryNotFoundError.__new__(RemoteEntryNotFoundError)

@@ -98,7 +98,7 @@ def test_the_fused_loss_takes_16_bits_and_trains_some_rows(vocabulary, ids):
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
     with pytest.raises(InputError, match=r"pip install 'etude\[quantize\]'"):
-        storage.check_nf4_extra()
+        storage.import_bitsandbytes()
 
 
 @pytest.mark.slow

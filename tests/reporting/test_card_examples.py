@@ -115,7 +115,8 @@ def test_a_base_model_with_a_template_shows_no_chat():
 )
 def test_the_example_writes_its_prompt_in_the_pattern(pattern, prompt, chat_base):
     folder = etude.export(chat_base, "copy", quiet=True)
-    bases.edit_json(folder / "config.json", prompt_pattern=pattern, max_position_embeddings=8)
+    bases.edit_json(folder / "tokenizer_config.json", etude_pattern=pattern)
+    bases.edit_json(folder / "config.json", max_position_embeddings=8)
     write_card(folder, Provenance())
     assert loaded_by_its_card(folder)["messages"][0]["content"] == prompt.replace(
         "_", "The station is past the bridge."

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import etude
+from etude.config.search_space import Choices, Range
 from etude.hf import import_model
-from etude.runs import checkpoint, mirror, record
+from etude.runs import checkpoint, mirror, record, sweep_folder
 from etude.workflows import search
 
 from support import ROOT, find_checkpoint, load_tensors, series, slow, train
@@ -119,6 +120,7 @@ def test_its_runs_are_reported(expected):
         (import_model.FORMAT, "config.json", "etude_format"),
         (mirror.FORMAT, "etude-mirror.json", "format"),
         (search.FORMAT, "journal.json", "format"),
+        (sweep_folder.FORMAT, "etude-sweep.json", "format"),
         (record.HISTORY_FORMAT, "etude-history.jsonl", "format"),
     ],
 )
@@ -131,3 +133,10 @@ def test_every_version_of_a_format_has_a_fixture(latest, files, key):
         )
 
     assert {versioned(path)[key] for path in FIXTURES.rglob(files)} == set(range(1, latest + 1))
+
+
+def test_a_stored_sweep_keeps_its_space_and_its_decisions():
+    stored = sweep_folder.SweepFolder(FIXTURES / "sweep-1").record()
+    assert stored.space == {"optim.lr": Range(1e-4, 0.1, log=True), "train.batch_size": Choices([4, 8])}
+    assert sorted(trial.status for trial in stored.trials) == ["finished"] * 3 + ["stopped"]
+    assert stored.find(stored.best).score == min(trial.score for trial in stored.trials)

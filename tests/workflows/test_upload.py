@@ -12,7 +12,6 @@ import pytest
 import torch
 import transformers as hf
 from huggingface_hub import ModelCard, constants
-from stand_in_hub import READER, SIGNATURE, WRITER, Refusal, Repository, stand_in_hub
 
 import etude
 from etude.errors import EtudeError
@@ -20,6 +19,7 @@ from etude.workflows import upload
 
 import bases
 import support
+from stand_in_hub import READER, SIGNATURE, WRITER, Refusal, Repository, stand_in_hub
 
 URL, NAME = "hf://ada/tiny", "ada/tiny"
 

@@ -33,6 +33,7 @@ from etude.objectives.registry import find_objective
 from etude.objectives.setup import FrozenModel, Setup
 from etude.runs.run_folder import RunFolder
 from etude.training.evaluator import PromptSampler
+from etude.training.own_metrics import check_metric_functions
 from etude.training.state import saved_tensors
 from etude.utils.files import RECORD_FILE
 from etude.utils.logging import silenced
@@ -183,5 +184,6 @@ def _check_objective(objective: Objective[Any, Any]) -> None:
         raise ConfigError("model.freeze leaves nothing to train: the head is tied to the embeddings.")
     if config.data.weights and len(objective.setup.weights or ()) < 2:
         raise ConfigError("data.weights would have no effect: data.train has only one source.")
+    check_metric_functions(objective)
     if config.eval.samples.prompts:
         PromptSampler(objective).check()

@@ -52,10 +52,12 @@ from etude.objectives.base import MODEL_FILE
 from etude.objectives.pretrain.electra import GENERATOR, scaled_generator
 from etude.ops.dispatch import keep_freed_memory
 from etude.ops.matmul import pack_weights
-from etude.ops.storage import check_nf4_extra, empty_nf4, full_shape, is_nf4
+from etude.ops.storage import empty_nf4, full_shape, is_nf4
 from etude.runs.checkpoint import Checkpoint
 from etude.runs.run_folder import RunFolder
+from etude.runs.sweep_folder import SweepFolder
 from etude.utils import files
+from etude.utils.extras import require_extra
 from etude.utils.logging import logger
 from etude.utils.rng import Stream
 
@@ -103,7 +105,7 @@ def open_model(name: str, headless: bool = False, quantize: str | None = None) -
     if quantize not in (None, "nf4"):
         raise ConfigError(f"There is no quantization {quantize}. Choose from: nf4.")
     if quantize:
-        check_nf4_extra()  # before a model takes minutes to download
+        require_extra("quantize")  # before a model takes minutes to download
     saved = find_model(name)
     model = with_tokenizer(saved, saved.network(headless))
     if quantize and not frozen.quantize(model.network, trains=False):
@@ -138,9 +140,21 @@ def with_tokenizer(saved: SavedModel, network: Network) -> Model:
     return Model(network.eval(), tokenizer, saved.name, saved.companion_file)
 
 
+def find_run(path: Path) -> RunFolder:
+    """Return the run folder at a path, which may hold none; or for a sweep's folder, that of its winner."""
+    sweep = SweepFolder(path)
+    run = sweep.best_run() if sweep.exists else RunFolder(path)
+    if run is None:
+        raise ModelError(f"The sweep in {sweep} has no winner yet. Continue it, or name one of its trials.")
+    return run
+
+
 def _model_path(path: Path) -> Path:
-    """Return the path as it is, or for a run folder its final model, or else its latest checkpoint."""
-    run = RunFolder(path)
+    """Return the path as it is, or for a run folder its final model, or else its latest checkpoint.
+
+    A sweep's folder stands for the run of its winner.
+    """
+    run = find_run(path)
     if not run.exists:
         return path
     run.record()

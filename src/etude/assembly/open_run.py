@@ -99,8 +99,8 @@ class RunRequest:
         """Find the data, and from its content and the settings the run's identity and its folder."""
         check_ramp(config.train.ramp)
         self.builder = open_data(config)
-        self._identity = RunIdentity.from_recipe(recipe, config, self.builder)
-        path = Path(config.out or self._identity.default_folder(recipe.name, self.builder.name))
+        self.identity = RunIdentity.from_recipe(recipe, config, self.builder)
+        path = Path(config.out or self.identity.default_folder(recipe.name, self.builder.name))
         self.folder = RunFolder(path)
         self._config = with_settings(config, {"out": path})
 
@@ -132,7 +132,7 @@ class RunRequest:
             return None
         locks.enter_context(self.folder.locked())
         if self._mirror:
-            refuse_changes = partial(self._identity.refuse_changes, self._config)
+            refuse_changes = partial(self.identity.refuse_changes, self._config)
             self._mirror.reconcile(self.folder, self.resumes, refuse_changes)
         # Another command may have finished the run before this one got the lock.
         job = None if self._is_finished() else self._start_job(world_size)
@@ -143,6 +143,8 @@ class RunRequest:
     def _start_job(self, world_size: int) -> Job:
         job, progress, parent = self.find_start(self.prepare(), world_size)
         if self.resumes:
+            if self.folder.finished:  # but for its test, which a kill from here on must not lose
+                self.folder.summary_file.unlink()
             self.folder.write_config(job.config)
         else:
             data = job.inputs.corpus
@@ -159,7 +161,7 @@ class RunRequest:
     def prepare(self) -> RunInputs:
         """Tokenize the data, and return it with the config: resolved now, stored, or the parent's."""
         if self.resumes:
-            self._identity.refuse_changes(self._config, self.folder)
+            self.identity.refuse_changes(self._config, self.folder)
             config = resume_config(self.folder, self._config)
             run, tokenizer, builder = self.folder, self.folder.tokenizer, self.builder.with_config(config)
             keep_own_split(builder, run, config)
@@ -176,8 +178,14 @@ class RunRequest:
 
     def _is_finished(self) -> bool:
         if self.resumes:
-            self._identity.refuse_changes(self._config, self.folder)
-        return self.resumes and self.folder.finished
+            self.identity.refuse_changes(self._config, self.folder)
+        return self.resumes and self.folder.finished and not self._awaits_test()
+
+    def _awaits_test(self) -> bool:
+        """Return whether the command asks for the test scores that a finished run was told to leave out."""
+        summary = self.folder.summary()
+        is_tested = summary is not None and any(key.startswith("test/") for key in summary.metrics)
+        return self._config.eval.test and not is_tested and not self.folder.config().eval.test
 
     def find_start(self, inputs: RunInputs, world_size: int) -> StartingPoint:
         """Build the objective and make every check, all before the folder is written and a run replaced."""
@@ -213,12 +221,12 @@ class RunRequest:
         if parent.checkpoint.path.resolve().is_relative_to(self.folder.path.resolve()):
             raise ConfigError(f"train.branch_from is inside out={self.folder}. Give the branch another out.")
         if objective.fixed_data:
-            parent.refuse_other_examples(objective.setup.config, self._identity.data)
+            parent.refuse_other_examples(objective.setup.config, self.identity.data)
         parent.checkpoint.check_fit("weights", saved_tensors(objective))
         with silenced():  # the parent has said all that there is to say of the splits
             splits = objective.splits()
         check_feed(objective, splits.train)
-        progress = parent.starting_progress(objective, splits, self._identity.data)
+        progress = parent.starting_progress(objective, splits, self.identity.data)
         if progress.phase != objective.setup.phase:
             objective = inputs.build_objective(progress.phase)
         steps = TrainingPhase(objective, progress, inputs.build_objective).schedule.span.end
@@ -233,7 +241,7 @@ class RunRequest:
 
     def _new_record(self, job: Job) -> RunRecord:
         return RunRecord(
-            **asdict(self._identity),
+            **asdict(self.identity),
             settings=to_settings(job.config),
             exports=_exports(job.objective),
             saved_configs=job.inputs.saved_configs,

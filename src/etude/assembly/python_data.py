@@ -104,10 +104,9 @@ class DataCopies(ExitStack):
 
 
 def _flatten_splits(given: Mapping[str, Any]) -> Settings:
-    """Flatten settings in which a table may be the `data` section, and a `DatasetDict` fills unset splits."""
-    section = given.get("data")
-    if has_splits(section) or (holds_data(section) and not isinstance(section, Mapping)):
-        given = {**given, "data": {"train": section}}
+    """Flatten settings in which a `DatasetDict` may be the data, and fills the splits that are unset."""
+    if has_splits(given.get("data")):
+        given = {**given, "data": {"train": given["data"]}}
     settings = flatten(given)
     splits: Any = settings.get("data.train")
     if not has_splits(splits):

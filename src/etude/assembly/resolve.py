@@ -31,6 +31,7 @@ from etude.assembly.identity import typed_settings
 from etude.assembly.load_model import find_model
 from etude.assembly.splits import find_source_run, keep_models_split
 from etude.assembly.unused_keys import chosen_settings, refuse_unused_keys
+from etude.config.fields import split_revision
 from etude.config.recipes import Recipe
 from etude.config.schema import (
     OWN_OBJECTIVE,
@@ -70,6 +71,7 @@ from etude.objectives.finetune.instruct import train_tokens_defaults
 from etude.objectives.registry import PRETRAINING_OBJECTIVES, find_objective
 from etude.runs.run_folder import RunFolder
 from etude.training.callbacks import build_callbacks
+from etude.training.own_metrics import find_metric_functions
 from etude.training.ramp import check_ramp_ends
 from etude.utils.files import MANIFEST
 from etude.utils.logging import logger, silenced
@@ -147,6 +149,8 @@ def apply_recipe_defaults(recipe: Recipe) -> Recipe:
 def check_config(config: Config) -> Config:
     """Raise for the mistakes that need no data to be seen, and fill in the objective's options (step 3)."""
     build_callbacks(config.callbacks)
+    find_metric_functions(config.eval)
+    _check_revision(config.model)
     has_tokenizer = config.tokenizer.pretrained or config.model.pretrained
     if config.tokenizer.vocab_size and has_tokenizer:
         raise ConfigError("tokenizer.vocab_size is for a new tokenizer, but this run takes a pretrained one.")
@@ -180,6 +184,15 @@ def check_config(config: Config) -> Config:
         if changed := [name for name in kind.fixed_options if own[name] != options[name]]:
             raise ConfigError(f"objective.{changed[0]} cannot change from phase to phase.")
     return with_settings(config, {f"objective.{key}": value for key, value in options.items()})
+
+
+def _check_revision(model: ModelConfig) -> None:
+    if not model.revision:
+        return
+    if not model.pretrained or Path(model.pretrained).is_absolute():
+        raise ConfigError("model.revision is for a model.pretrained on the hub. Leave it out.")
+    if split_revision(model.pretrained)[1] != model.revision:
+        raise ConfigError(f"model.revision={model.revision}, but {model.pretrained} names another.")
 
 
 def is_confidential(config: Config) -> bool:

@@ -10,7 +10,7 @@ import typer
 from typer.core import TyperGroup
 from typer.main import get_command
 
-from etude.cli import completion, model_commands, run_commands
+from etude.cli import completion, doctor_command, model_commands, run_commands
 from etude.cli.arguments import Command
 from etude.cli.run_commands import INTERRUPTED, pause_exit_status
 from etude.distributed.environment import collect_garbage_rarely, is_rank_zero
@@ -21,6 +21,7 @@ from etude.version import __version__
 
 _COMMANDS: dict[str, Callable[..., None]] = {
     "train": run_commands.train_command,
+    "sweep": run_commands.sweep_command,
     "plan": run_commands.plan_command,
     "prepare": run_commands.prepare_command,
     "eval": model_commands.eval_command,
@@ -31,28 +32,36 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "search": run_commands.search_command,
     "report": run_commands.report_command,
     "recipes": run_commands.recipes_command,
+    "doctor": doctor_command.doctor_command,
 }
 
 
 @contextmanager
-def _escape_usage_errors() -> Iterator[None]:
+def _reword_usage_errors() -> Iterator[None]:
+    """Escape usage errors, which quote what a glob may have made of any file's name, and advise on flags."""
     try:
         yield
     except Exception as error:  # their class is click's or typer's, by the version
         if isinstance(message := getattr(error, "message", None), str):
+            from etude.config.other_trainers import advise_on
+
+            flag = getattr(error, "option_name", "")
+            if flag.startswith("--") and (advice := advise_on(flag[2:].replace("-", "_"))):
+                message = f"{message.rstrip('.')}. {advice} Keys are given as key=value."
+                vars(error)["possibilities"] = None
             vars(error)["message"] = escape_controls(message)
         raise
 
 
 class _CommandGroup(TyperGroup):
-    """Escapes usage errors: they quote the arguments, which a glob may have made from any file's name."""
+    """The commands, with their usage errors reworded."""
 
     def make_context(self, *arguments: Any, **options: Any) -> Any:
-        with _escape_usage_errors():
+        with _reword_usage_errors():
             return super().make_context(*arguments, **options)
 
     def invoke(self, ctx: Any) -> Any:
-        with _escape_usage_errors():
+        with _reword_usage_errors():
             return super().invoke(ctx)
 
 

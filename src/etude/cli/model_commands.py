@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -20,8 +20,7 @@ from etude.utils.files import display_path, to_json_safe
 from etude.utils.formatting import escape_controls, to_one_line
 
 if TYPE_CHECKING:
-    from etude.data.chat.dataset import Prompt
-    from etude.inference.generate import Sampling
+    from etude.data.chat.given_prompts import Prompts
     from etude.workflows.generate import Generator
 
 
@@ -31,7 +30,30 @@ def generate_command(
         str | None, Option(metavar="TEXT", help="The text to continue. Default: a new document.")
     ] = None,
     file: Annotated[
-        Path | None, Option("--input", help="Prompts, one a line, or a table with `prompt` or `messages`.")
+        str | None,
+        Option(
+            "--input", metavar="FILE", help="Prompts, one a line, or a table with `prompt` or `messages`."
+        ),
+    ] = None,
+    text_column: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="The column of --input that holds the prompt.")
+    ] = None,
+    output: Annotated[
+        str | None,
+        Option(
+            metavar="FILE", help="Write each row with its `prediction` to this new table. Default: print."
+        ),
+    ] = None,
+    system: Annotated[
+        str | None, Option(metavar="TEXT", help="The system prompt. Default: the one that it was tuned with.")
+    ] = None,
+    pattern: Annotated[
+        str | None,
+        Option(
+            metavar="TEXT",
+            help="What goes around a prompt or a row's columns, as in 'Summarise: {dialogue}'; or '' for "
+            "nothing. Default: the pattern that it was tuned with.",
+        ),
     ] = None,
     interactive: Annotated[bool, Option("--interactive", help="Ask for prompts until Ctrl-D.")] = False,
     chat: Annotated[
@@ -77,62 +99,73 @@ def generate_command(
     """Continue prompts, answer them with an encoder-decoder, or fill their blanks with a GLM."""
     if [prompt is not None, file is not None, interactive].count(True) > 1:
         raise ConfigError("Give only one of --prompt, --input and --interactive.")
+    if interactive and output:
+        raise ConfigError("--interactive prints its answers. Leave out --output.")
     if interactive and under_torchrun():
         raise ConfigError(
             "--interactive cannot read the terminal under torchrun. --tensor alone starts the ranks."
         )
     from etude.config.settings import parse_encoding
-    from etude.data.chat.dataset import read_prompts
+    from etude.data.chat.given_prompts import Prompts
+    from etude.data.io.columns import ColumnChoice
+    from etude.data.io.writers import check_output
     from etude.inference.generate import Sampling
-    from etude.workflows.generate import open_generator
+    from etude.workflows.generate import answer_prompts_with, open_generator, write_answers
 
-    sampling = Sampling(
-        max_new_tokens, temperature, seed, top_k, top_p, repetition_penalty, stop or (), samples, chat, beams
-    )
-    encoding = parse_encoding(encoding)
-    prompts = [named.prompt for named in read_prompts(file, encoding)] if file else [prompt or ""]
-    with (
-        api.open_display(quiet=False),
-        open_generator(model, sampling, tensor, quantize, precision) as generator,
-    ):
-        if interactive:
-            _run_interactively(generator, sampling, as_json)
-        else:
-            _print_samples(generator, prompts, sampling, as_json)
+    drawing = max_new_tokens, temperature, seed, top_k, top_p, repetition_penalty, stop or (), samples
+    sampling, path = Sampling(*drawing, chat, beams, system, pattern), to_output_path(output)
+    encoding, column = parse_encoding(encoding), ColumnChoice(text_column, "--text-column")
+    with api.open_display(quiet=False):
+        prompts = Prompts.read(file, encoding, column) if file else Prompts([prompt or ""], column)
+        if path:
+            check_output(path)
+        with open_generator(model, sampling, tensor, quantize, precision) as generator:
+            if interactive:
+                _run_interactively(generator, as_json)
+            elif path:
+                write_answers(path, answer_prompts_with(generator, prompts), len(prompts.entries) * samples)
+            else:
+                _print_samples(generator, prompts, as_json)
 
 
-def _run_interactively(generator: "Generator", sampling: "Sampling", as_json: bool) -> None:
+def _run_interactively(generator: "Generator", as_json: bool) -> None:
     """Answer each line that the user types. With a chat template, the conversation so far is kept."""
+    from etude.data.chat.given_prompts import Prompts
     from etude.data.chat.messages import Conversation
 
     history = Conversation([])
     for line in _typed_lines():
         if not generator.uses_chat_template([line]):
-            _print_samples(generator, [line], sampling, as_json)
+            _print_samples(generator, Prompts([line]), as_json)
             continue
-        history = history.then({"role": "user", "content": line})
-        reply = _print_samples(generator, [history], sampling, as_json)
+        history = history.then({"role": "user", "content": generator.prompt_format.wrap(line)})
+        reply = _print_samples(generator, Prompts([history]), as_json)
         history = history.then({"role": "assistant", "content": reply})
 
 
-def _print_samples(
-    generator: "Generator", prompts: Sequence["Prompt"], sampling: "Sampling", as_json: bool
-) -> str:
+def _print_samples(generator: "Generator", prompts: "Prompts", as_json: bool) -> str:
     """Print the continuations, streaming a single one as it is made, and return the last."""
-    from etude.data.chat.dataset import prompt_to_json
+    from etude.data.chat.given_prompts import prompt_to_json
+    from etude.data.io.writers import merge_fields, to_json_line
+    from etude.workflows.generate import answer_prompts_with
 
-    repeated, text = [prompt for prompt in prompts for _ in range(sampling.samples)], ""
-    prefixes = generator.prefixes(repeated)
-    if len(repeated) == 1 and not as_json:
-        for piece in generator.stream(repeated[0]):
-            _print(piece if text else prefixes[0] + piece)
+    text = ""
+    if len(prompts.entries) == generator.sampling.samples == 1 and not as_json:
+        prompt = prompts.formatted(generator.prompt_format)[0] or ""
+        (prefix,) = generator.prefixes([prompt])
+        for piece in generator.stream(prompt):
+            _print(piece if text else prefix + piece)
             text += piece
-        _print("\n" if text else prefixes[0] + "\n")
+        _print("\n" if text else prefix + "\n")
         return text
-    for result, prompt, prefix in zip(generator.results(prompts), repeated, prefixes, strict=True):
-        text = result["text"]
-        line = json.dumps({"prompt": prompt_to_json(prompt), **result}) if as_json else f"{prefix}{text}\n"
-        _print(line + "\n")
+    for each in answer_prompts_with(generator, prompts):
+        prompt, result = each.prompt or "", each.result or {"text": None}
+        text = result["text"] or ""
+        if as_json:
+            fields = {"prompt": prompt_to_json(prompt), **each.fields}
+            _print(to_json_line(merge_fields(fields, result)) + "\n")
+        else:
+            _print(f"{generator.prefixes([prompt])[0]}{text}\n\n")
     return text
 
 
@@ -321,7 +354,11 @@ def eval_command(
     ] = "sum",
     pattern: Annotated[
         str | None,
-        Option(metavar="TEXT", help="classify: what a language model fills, as in '{text} It was [MASK].'"),
+        Option(
+            metavar="TEXT",
+            help="classify: what a language model fills, as in '{text} It was [MASK].' "
+            "answers: what goes around a row's columns. Default: the model's own.",
+        ),
     ] = None,
     label_words: Annotated[
         str | None,
@@ -373,27 +410,33 @@ def _parse_label_words(text: str | None) -> dict[str, str] | None:
 
 def export_command(
     model: arguments.Model,
-    destination: Annotated[str, Argument(metavar="DEST", help="A new or empty folder.")],
+    destination: Annotated[
+        str, Argument(metavar="DEST", help="A new or empty folder, or hf://OWNER/NAME to upload.")
+    ],
     format: Annotated[
         str,
         Option(
-            metavar="hf|peft|onnx",
+            metavar="hf|peft|onnx|gguf",
             help="hf: a folder that `transformers` loads. peft: the adapter of a LoRA run. "
-            "onnx: an encoder or a classifier.",
+            "onnx: an encoder or a classifier. gguf: for llama.cpp and Ollama.",
         ),
     ] = "hf",
     dtype: Annotated[
         str | None,
         Option(
-            metavar="fp32|bf16|fp16",
+            metavar="fp32|bf16|fp16|q8_0",
             help="The precision of the weights. By default that of the model, or of the base that it was "
-            "trained from; for peft and onnx, fp32.",
+            "trained from; for peft and onnx, fp32. q8_0 is for gguf.",
         ),
     ] = None,
     shape: Annotated[
         str | None,
         Option(metavar="TEXT", help="A sub-model of a BERT, as in layers=3,hidden=128,ffn=512,qkv=192."),
     ] = None,
+    public: Annotated[
+        bool, Option("--public", help="Let anyone see the upload. Default: it is private.")
+    ] = False,
 ) -> None:
-    """Export a model for use outside Etude."""
-    print(to_one_line(display_path(api.export(model, destination, format=format, dtype=dtype, shape=shape))))
+    """Export a model for use outside Etude, or upload it to the Hugging Face hub."""
+    place = api.export(model, destination, format=format, dtype=dtype, shape=shape, public=public)
+    print(to_one_line(display_path(place) if isinstance(place, Path) else place))

@@ -1,4 +1,4 @@
-"""The commands that work on runs: train, plan, prepare, recipes, report and search."""
+"""The commands that work on runs: train, sweep, plan, prepare, recipes, report and search."""
 
 import json
 import os
@@ -6,7 +6,7 @@ import re
 from functools import partial
 from itertools import dropwhile
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Context, Option
@@ -17,7 +17,7 @@ from etude.distributed.environment import is_rank_zero, under_torchrun
 from etude.errors import ConfigError
 from etude.reporting.wording import EARLY_ENDS, detail_lines
 from etude.utils.files import PREDICTIONS, display_path, to_json_safe
-from etude.utils.formatting import escape_controls, format_count, shell_quote, to_one_line
+from etude.utils.formatting import escape_controls, format_count, format_metric, shell_quote, to_one_line
 from etude.utils.summary import Verdict
 
 if TYPE_CHECKING:
@@ -135,6 +135,45 @@ def _file_lines(result: "RunResult") -> list[str]:
     if result.report.is_file():
         return [*lines, f"The report is {display_path(result.report)}."]
     return [*lines, f"`etude report {shell_quote(display_path(result.folder))}` writes its report."]
+
+
+def sweep_command(
+    recipe: Recipe,
+    over: Annotated[
+        list[str],
+        Option(
+            metavar="KEY=VALUES",
+            help="A key to vary, over a,b,c or log(LOW,HIGH) or uniform(LOW,HIGH). Repeat it for each key.",
+        ),
+    ],
+    overrides: Overrides = None,
+    trials: Annotated[
+        int | None, Option(help="Settings to try, beside the defaults. Default: a whole grid, or else 12.")
+    ] = None,
+    jobs: Annotated[
+        int | None, Option(help="Trials to run side by side. Default: one for each GPU, or else 1.")
+    ] = None,
+    no_prune: Annotated[bool, Option("--no-prune", help="Run every trial to its end.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the sweep in the folder.")] = False,
+) -> None:
+    """Try several settings, and name the best. The same command continues a sweep that was stopped."""
+    from etude.config.search_space import parse_over
+
+    options: dict[str, Any] = {"trials": trials, "jobs": jobs, "prune": not no_prune, "overwrite": overwrite}
+    result = api.sweep(recipe, over=parse_over(over), **options, **parse_settings(overrides))
+    paragraphs = [str(result)]
+    if result.best:
+        tested = [key for key in result.metrics if key.startswith("test/") and not key.endswith("_rows")]
+        scores = ", ".join(format_metric(key.removeprefix("test/"), result.metrics[key]) for key in tested)
+        paragraphs += [f"On the test data, which no other trial has seen: {scores}."] if tested else []
+        best, folder, report = map(display_path, (result.best, result.folder, result.report))
+        paragraphs.append(
+            f"Its run is {best}, which {folder} stands for as a MODEL.\nThe report is {report}."
+        )
+    elif overwrite:
+        paragraphs.append("Leave out --overwrite to continue.")
+    print(escape_controls("\n\n".join(paragraphs)))
+    raise typer.Exit(pause_exit_status(result.reason))
 
 
 def plan_command(

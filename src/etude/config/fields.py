@@ -51,6 +51,17 @@ def absolute_if_local(value: Any) -> Any:
     return _absolute(value) if is_local else value
 
 
+def split_revision(name: str) -> tuple[str, str | None]:
+    """Return the repository and the revision, if any, of a hub model's name such as `OWNER/NAME@v1`."""
+    repository, _, revision = name.partition("@")
+    return repository, revision or None
+
+
+def join_revision(repository: str, revision: str | None) -> str:
+    """Return the name of a hub model at a revision, or at its latest."""
+    return f"{repository}@{revision}" if revision else repository
+
+
 def _text_encoding(name: str) -> str:
     """Return Python's own name for an encoding, so that two spellings of it make the same run."""
     try:

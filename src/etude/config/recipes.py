@@ -30,7 +30,7 @@ from etude.utils.urls import is_url
 _BUILT_IN = Path(__file__).parent.parent / "recipes"
 MAX_EXTENDS_DEPTH = 32  # of files that extend each other
 _QUOTED_CHARACTERS = 200
-_CODE_KEYS = ("objective.name", "callbacks", REWARD_KEY)
+_CODE_KEYS = ("objective.name", "callbacks", "eval.metrics", REWARD_KEY)
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,7 @@ def read_recipe(name: str, settings: Mapping[str, Any]) -> Recipe:
     path = Path(name)
     if path.name == "config.yaml" and is_run_folder(path.parent):
         recipe = recipe.with_overrides({"out": path.parent} | find_moved_data(recipe.config(), path.parent))
+    settings = _with_best_by_as_metric(settings)
     named = {key: _to_class_names(value) if key in _CODE_KEYS else value for key, value in settings.items()}
     recipe = recipe.with_overrides(named)
     allow_user_code(recipe.config())
@@ -91,7 +92,7 @@ def check_code_reachable(config: Config) -> None:
 
 
 def allow_user_code(config: Config) -> None:
-    """Let this process run the files that the config names for its objective, callbacks and rewards."""
+    """Let this process run the files that the config names: its objective, callbacks, rewards and metrics."""
     user_code.allow(name for _, name in _user_classes(config))
 
 
@@ -167,7 +168,7 @@ def _parse_value(key: str, text: str) -> Any:
     if text in ("null", "None"):
         return None
     is_bracketed = text.startswith(("[", "{")) and text.endswith(("]", "}"))
-    if not is_bracketed or key.endswith(".pattern"):  # a pattern may well be in braces and brackets
+    if not is_bracketed or key.endswith((".pattern", ".system")):  # which may well be in braces and brackets
         return text
     if os.path.exists(text):  # noqa: PTH110  Path's own raises for a name that is too long
         return text
@@ -212,6 +213,15 @@ def _exists(path: str) -> bool:
     return Path(path).exists() or Path(f"{path}.idx").exists() or any(iglob(path, recursive=True))  # noqa: PTH207
 
 
+def _with_best_by_as_metric(settings: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Make a function that is given as `eval.best_by` one of `eval.metrics`, and choose by its name."""
+    function, metrics = settings.get("eval.best_by"), settings.get("eval.metrics") or []
+    if not callable(function):
+        return settings
+    metrics = list(dict.fromkeys([*(metrics if isinstance(metrics, list | tuple) else [metrics]), function]))
+    return {**settings, "eval.best_by": getattr(function, "__name__", ""), "eval.metrics": metrics}
+
+
 def _to_class_names(value: Any) -> Any:
     """Replace classes, functions and callback objects, which Python callers may give, by their names."""
     if isinstance(value, list | tuple):
@@ -227,9 +237,10 @@ def _to_class_names(value: Any) -> Any:
 
 
 def _user_classes(config: Config) -> list[tuple[str, str]]:
-    """Return the key and the name of the objective, of each callback and of each reward function."""
+    """Return the key and the name of the objective, and of each callback, reward function and metric."""
     callbacks = [("callbacks", entry.name) for entry in config.callbacks]
     in_phases = (flatten(phase).get(REWARD_KEY) for phase in config.phases or ())
     given = config.objective.model_dump().get("reward"), *in_phases
     rewards = [(REWARD_KEY, name) for value in given for name in list_reward_functions(value)]
-    return [("objective.name", config.objective.name), *callbacks, *rewards]
+    metrics = [("eval.metrics", name) for name in config.eval.metrics]
+    return [("objective.name", config.objective.name), *callbacks, *rewards, *metrics]

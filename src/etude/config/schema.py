@@ -5,9 +5,10 @@ A default of None means either "off" or "derived from the data and the model", a
 """
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from etude.config.eval_tasks import EvalTasks
 from etude.config.fields import (
@@ -21,8 +22,11 @@ from etude.config.fields import (
     ModelName,
     Natural,
     NonNegative,
+    OpenFraction,
     Positive,
     Section,
+    join_revision,
+    split_revision,
 )
 
 OWN_OBJECTIVE = "own"
@@ -85,6 +89,9 @@ class DataConfig(Section):
     that grows with the square root of the data, 3% of a megabyte; for a task, a tenth of the rows."""
     test: Sources | float | None = None
     """Data scored once, at the end, or the fraction of data.train to hold out for that."""
+    limit: Count | None = None
+    """For a quick trial: read at most this many rows of each source, held-out ones included. A task's rows
+    are drawn at random; of a corpus it reads the first documents, or the first lines of a plain file."""
     seq_len: Annotated[Count, Field(ge=2)] | None = None
     """Tokens, or frames of audio, in a training sequence. Default: by the hidden size; for a task,
     what the model reads, up to 512."""
@@ -194,6 +201,9 @@ class ModelConfig(Section):
 
     pretrained: ModelName | None = None
     """Start from this model's weights and tokenizer: a run, a checkpoint, a folder or a hub name."""
+    revision: Annotated[str, Field(min_length=1)] | None = None
+    """The branch, tag or commit of model.pretrained on the hub. Any model's name may carry one, as in
+    OWNER/NAME@v1. Default: the latest."""
     family: str = "qwen3"
     """The architecture of a new model: qwen3, qwen2, llama, gpt2, bert, electra, glm, xl or speech. With
     model.pretrained it is that model's, unless `transformers` asks for that library's own code."""
@@ -272,14 +282,22 @@ class ModelConfig(Section):
             raise ValueError(f"was renamed. Use model.family={BACKEND_FAMILY}")
         return family
 
+    @model_validator(mode="after")
+    def _put_revision_in_name(self) -> "ModelConfig":
+        """Make the revision a part of the model's name, which is all that the code that opens it gets."""
+        if self.revision and self.pretrained and not Path(self.pretrained).is_absolute():
+            name, revision = split_revision(self.pretrained)
+            self.pretrained = join_revision(name, revision or self.revision)
+        return self
+
 
 class ObjectiveConfig(Section):
     """The `objective` keys. An objective's own options are the fields of its subclass of this."""
 
     name: ClassName = "causal"
     """What the model learns: causal, masked, electra, glm, tera, mockingjay, classify, choice, tag, cloze,
-    instruct, dpo, reward, grpo, distill, supernet, debias, `own` (that of model.pretrained), or your own as
-    `file.py:Class` or `module:Class`."""
+    instruct, dpo, reward, grpo, seq2seq, qa, embedder, transcribe, distill, supernet, debias, `own` (that of
+    model.pretrained), or your own as `file.py:Class` or `module:Class`."""
 
     def unused(self) -> dict[str, str]:
         """Name the options that the others leave without effect, each with what it is for.
@@ -386,8 +404,9 @@ class TrainConfig(Section):
     """Recompute each block in the backward pass, to save memory."""
     deterministic: Annotated[bool, Free] = False
     """Use only reproducible GPU kernels, at some cost in speed. CPU runs always are reproducible."""
-    stop_at: Annotated[Count | None, Free] = None
-    """Save and pause after this step. The schedule stays as it is."""
+    stop_at: Annotated[Count | OpenFraction | None, Free] = None
+    """Save and pause after this step; or if it is below 1, at the next validation from that fraction of the
+    run, or of its last phase. The schedule stays as it is."""
     max_minutes: Annotated[Positive | None, Free] = None
     """Save and pause this long after the command started."""
     branch_from: LocalPath | None = None
@@ -492,6 +511,13 @@ class EvalConfig(Section):
     best_by: str | None = None
     """The validation metric that chooses the best model, such as accuracy or sample_perplexity.
     Default: the objective's own, which for a language model is the loss."""
+    direction: Literal["higher", "lower"] | None = None
+    """Which way eval.best_by gets better, if it is a metric of your own: higher or lower."""
+    metrics: Annotated[list[ClassName], BeforeValidator(_as_list)] = Field(default=[])
+    """Your own metrics for validation and the test: `file.py:function`, or a list of those. A function takes
+    the predicted rows, or a parameter called `model`, and returns a number or a mapping of numbers."""
+    test: Annotated[bool, Free] = True
+    """Score data.test. If false it is held out and left unseen, until a later command sets this."""
     tasks: Annotated[EvalTasks, Free] = Field(default=[])
     """Tasks of `etude eval` to run at the start and at each validation: a list of {task, data}, each with any
     of that command's options and a `name` for its metrics; or of texts such as 'lambada test.jsonl'."""

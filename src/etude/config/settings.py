@@ -15,6 +15,7 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
 from etude.config.fields import Count, Fraction, Free, NonNegative, Section
+from etude.config.other_trainers import advise_on
 from etude.config.schema import BACKEND_FAMILY, Config, ResolvedConfig
 from etude.errors import ConfigError, InputError, ModelError, suggest
 from etude.utils.urls import is_url, strip_all_credentials
@@ -26,6 +27,7 @@ ConfigT = TypeVar("ConfigT", bound=Config)
 _PHASE_LENGTH_KEYS = ("train.steps", "train.epochs", "train.tokens")
 LENGTH_KEYS = (*_PHASE_LENGTH_KEYS, "train.cooldown")
 DATA_KEYS = ("data.train", "data.valid", "data.test")
+_MAIN_KEYS = {"model": "model.pretrained", "tokenizer": "tokenizer.pretrained", "data": "data.train"}
 _ONLY_LOCAL = {
     "out": "To keep the run there as well, use checkpoint.mirror.",
     "data.cache": "Data from a URL is fetched into it.",
@@ -60,14 +62,17 @@ _SECTIONS = frozenset(key.rpartition(".")[0] for key in FIELDS if "." in key)
 
 
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> Settings:
-    """Turn nested sections into dotted keys. A key whose own value is a mapping keeps it."""
+    """Turn nested sections into dotted keys. A key whose own value is a mapping keeps it.
+
+    A value in place of a section is that of its main key, so `model="name"` means `model.pretrained`.
+    """
     flat: Settings = {}
     for name, value in tree.items():
         key = f"{prefix}{name}"
         if isinstance(value, Mapping) and key not in FIELDS and not key.startswith("objective."):
             flat |= flatten(value, key + ".")
         elif not (key in _SECTIONS and value is None):  # a heading with nothing under it
-            flat[key] = value
+            flat[_MAIN_KEYS.get(key, key)] = value
     return flat
 
 
@@ -177,6 +182,8 @@ def _unknown_key(key: str, valid: Mapping[str, FieldInfo]) -> ConfigError:
         return ConfigError(f"{key} is a section. Set one of its keys: {inside}.")
     leaf = key.rpartition(".")[2]
     misplaced = [name for name in valid if name.rpartition(".")[2] == leaf]
+    if not (misplaced and "." in key) and (advice := advise_on(leaf)):
+        return ConfigError(f"Unknown key {key}. {advice}")
     misplaced = misplaced or [name for name in valid if "_" in leaf and leaf in name]
     nearest = get_close_matches(key, misplaced or valid, n=1, cutoff=0)[0]
     return ConfigError(f"Unknown key {key}. Did you mean {nearest}? `etude recipes RECIPE` lists every key.")

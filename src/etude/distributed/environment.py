@@ -98,9 +98,10 @@ class Pause(Enum):
 class Signals:
     """A context manager that catches signals, and keeps the most urgent reason to pause in `received`."""
 
-    def __init__(self) -> None:
+    def __init__(self, minutes_before: float = 0.0) -> None:
+        """A process that a command starts later is told how many `minutes_before` it that began."""
         self.received: Pause | None = None
-        self._started = time.monotonic()
+        self._started = time.monotonic() - 60 * minutes_before
         self._previous: dict[int, Any] = {}
 
     @property

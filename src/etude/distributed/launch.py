@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
@@ -70,29 +70,23 @@ def launch_local(
     check_distributed()
     if interface := _LOOPBACK_INTERFACES.get(sys.platform):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # to find a user's objective
     workers: dict[int, subprocess.Popen[bytes]] = {}
 
     def check_workers() -> None:
         for rank, worker in workers.items():
             if worker.poll() is not None:
-                raise ProcessError(f"Rank {rank} {_describe_exit(worker)} as it started.")
+                raise ProcessError(f"Rank {rank} {describe_exit(worker)} as it started.")
 
     with tempfile.TemporaryDirectory(prefix="etude-", ignore_cleanup_errors=True) as folder:
         path = str(Path(folder) / "store")
         try:
             for rank in range(1, size):
                 spec = json.dumps({"rank": rank, "size": size, "device": device.type, "store": path})
-                command = [sys.executable, "-P", "-m", worker_module, str(os.getpid()), spec]
-                # In their own session, or on Windows their own group, workers leave Ctrl-C to rank 0.
-                group = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)
-                workers[rank] = subprocess.Popen(
-                    command, env=environment, start_new_session=True, creationflags=group
-                )
+                workers[rank] = start_child(worker_module, spec)
             policy = WatchdogPolicy(
                 grace=_RANK_ZERO_GRACE_SECONDS,
                 names_host=False,
-                describe_death=lambda rank: _describe_exit(workers[rank]),
+                describe_death=lambda rank: describe_exit(workers[rank]),
                 stop_others=partial(_stop_workers, workers, timeout=0),
             )
             rendezvous = _host_rendezvous(dist.FileStore(path, -1), size, LOOPBACK, check_workers)
@@ -158,7 +152,21 @@ def _init_process_group(
         sys.excepthook = hook
 
 
-def _describe_exit(worker: subprocess.Popen[bytes]) -> str:
+def start_child(
+    module: str, argument: str, variables: Mapping[str, str] | None = None
+) -> subprocess.Popen[bytes]:
+    """Run one of Etude's modules in a new process, with this one's id and `argument` on its command line."""
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}  # to find a user's objective
+    command = [sys.executable, "-P", "-m", module, str(os.getpid()), argument]
+    # In its own session, or on Windows its own group, it leaves Ctrl-C to this process.
+    group = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)
+    return subprocess.Popen(
+        command, env={**environment, **(variables or {})}, start_new_session=True, creationflags=group
+    )
+
+
+def describe_exit(worker: subprocess.Popen[bytes]) -> str:
+    """Return how a process ended, as in "was killed by signal 9"."""
     with suppress(subprocess.TimeoutExpired):
         status = worker.wait(BEAT_SECONDS)
         return f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"

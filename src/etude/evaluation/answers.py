@@ -11,16 +11,17 @@ import numpy as np
 
 from etude.data.chat.answers import AnswerEncoder
 from etude.data.chat.encode import TokenSequence
+from etude.data.chat.prompt_format import PromptFormat
 from etude.data.chat.references import Question, ReferenceColumns
 from etude.data.chat.replies import Reply, ReplyDecoder, normalize_calls
-from etude.data.io.rows import Row
+from etude.data.io.rows import Row, naming_place
 from etude.data.text.masking import TokenRow
 from etude.errors import ConfigError, DataError
 from etude.evaluation.likelihood import KeyedRow, score_token_rows
 from etude.evaluation.registry import EvalOptions
-from etude.evaluation.result import EvalResult, mean_with_stderr, ratio_with_stderr
+from etude.evaluation.result import EvalResult, mean_with_stderr, ratio_with_stderr, text_metrics_with_stderr
 from etude.evaluation.rows import EvalRows
-from etude.evaluation.seq2seq import evaluate_targets, text_metrics_with_stderr
+from etude.evaluation.seq2seq import evaluate_targets
 from etude.inference.batching import generate_on_replicas
 from etude.inference.generate import Sampling, find_plain_texts
 from etude.inference.model import Model
@@ -58,14 +59,16 @@ class _Encoded(NamedTuple):
 def evaluate_answers(model: Model, data: str, options: EvalOptions) -> EvalResult:
     """Score the answers that a model generates, and its loss on the references."""
     if model.text_to_text_model:
+        if options.pattern is not None:
+            raise ConfigError(f"{model.source} is an encoder-decoder, which takes --prefix and no --pattern.")
         return evaluate_targets(model.text_to_text_model, model.tokenizer, data, options)
     if options.beams not in (None, 1) or options.prefix is not None:
         raise ConfigError(f"--beams and --prefix are for an encoder-decoder, which {model.source} is not.")
     network, table = model.language_model, EvalRows.read(data, options)
-    columns = ReferenceColumns.find(table.rows, options.text, options.label)
-    questions = [columns.question(table.rows[index]) for index in table.scored]
-    scored = table.select_answered(questions)
-    rows = _encode_rows(model, [table.rows[at] for at in scored], list(filter(None, questions)), options.chat)
+    prompt_format = PromptFormat.of(model.tokenizer).overridden(options.pattern, None)
+    columns = ReferenceColumns.find(table.rows, options.text, options.label, prompt_format)
+    scored, questions = table.keep_answered([columns.question(table.rows[index]) for index in table.scored])
+    rows = _encode_rows(model, [table.rows[at] for at in scored], questions, options.chat)
     longest = max(row.longest for row in rows)
     limit = options.max_new_tokens or max(_LEAST_NEW_TOKENS, _ROOM * longest)
     started = [_start_answer(model, row, limit) for row in rows]
@@ -133,7 +136,7 @@ def _encode_rows(
     encoded = []
     texts = find_plain_texts(tokenizer, [question.prompt for question in questions], Sampling(chat=chat))
     for row, question, text in zip(rows, questions, texts, strict=True):
-        with row.naming_errors():
+        with naming_place(row.place):
             encoded.append(encode(row, question, chats=text is None))
         report_progress("Checking rows", len(encoded), len(rows))
     return encoded
@@ -144,7 +147,7 @@ def _start_answer(model: Model, row: _Encoded, limit: int) -> Generated:
     answer = Continuation(list(row.prompt), len(row.prompt), random, model.tokenizer, row.stop_ids, (), limit)
     if not model.network.fills_blanks:
         return answer
-    with row.row.naming_errors():
+    with naming_place(row.row.place):
         return Filling(row.question.prompt.text, answer, model.network.architecture.context)
 
 

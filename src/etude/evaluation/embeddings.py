@@ -75,8 +75,7 @@ def _read_pairs(data: str, options: EvalOptions) -> tuple[EvalRows, list[int], l
     columns = PairColumns.find(table.rows, options.text, options.label)
     logger.info(columns.describe())
     read = list(map(columns.read, table.rows))
-    scored = table.select_answered(read)
-    return table, scored, list(filter(None, (read[at] for at in scored)))
+    return table, *table.keep_answered(read)
 
 
 def retrieve(model: Model, pairs: Sequence[TextPair], dimensions: int | None = None) -> dict[str, Retrieval]:

@@ -24,8 +24,7 @@ def evaluate_qa(model: Model, data: str, options: EvalOptions) -> EvalResult:
     texts = options.text.with_default(task.text_columns, table.rows[0])
     labels = options.label.with_default(task.label_columns, table.rows[0])
     read = list(map(QuestionColumns.find(table.rows, texts, labels).read, table.rows))
-    scored = table.select_answered(read)
-    questions = list(filter(None, (read[at] for at in scored)))
+    scored, questions = table.keep_answered(read)
     has_answer = [bool(question.references) for question in questions]
     # A model from elsewhere does not say whether it learned to abstain, so the questions decide.
     abstains = task.abstains if task.label_columns else not all(own.references for own in filter(None, read))

@@ -40,7 +40,7 @@ EVAL_TASKS = {
     ),
     "lambada": EvalTask("perplexity:evaluate_lambada"),
     "answers": EvalTask(
-        "answers:evaluate_answers", ("label_column", "chat", "max_new_tokens", "beams", "prefix")
+        "answers:evaluate_answers", ("label_column", "chat", "max_new_tokens", "beams", "prefix", "pattern")
     ),
     "choice": EvalTask(
         "classify:evaluate_choice", ("label_column", "choice_column", "answers_from", "scoring", *_SHOTS)

@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from etude.tasks.text_metrics import Tally, text_metric
 from etude.utils.metrics import Picture
 from etude.utils.summary import Spread
 
 BOOTSTRAP_DRAWS = 1000
+_MEANS = ("exact_match", "rouge_l")  # the metrics of text that each row has a value of
 
 
 class EvalResult(NamedTuple):
@@ -59,3 +62,15 @@ def bootstrap_stderr(name: str, counts: Any, metric: Callable[[Any], float]) -> 
     sums = random.multinomial(rows, frequencies / rows, size=BOOTSTRAP_DRAWS) @ distinct
     values = [metric(total.reshape(np.shape(counts)[1:])) for total in sums]
     return {f"{name}_stderr": float(np.std(values, ddof=1))}
+
+
+def text_metrics_with_stderr(tallies: Mapping[str, Tally]) -> dict[str, float]:
+    """Return the metrics of `text_tallies`, each with its standard error."""
+    metrics: dict[str, float] = {}
+    for name, tally in tallies.items():
+        if name in _MEANS:
+            metrics |= mean_with_stderr(name, tally[:, 0].tolist())
+        else:
+            metric = partial(text_metric, name)
+            metrics |= {name: metric(tally.sum(axis=0)), **bootstrap_stderr(name, tally, metric)}
+    return metrics

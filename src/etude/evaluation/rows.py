@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -28,6 +28,8 @@ from etude.inference.model import Model
 from etude.tasks.replicas import gather_replicas, is_filler
 from etude.utils.logging import logger
 from etude.utils.rng import Stream
+
+Item = TypeVar("Item")
 
 Reader = Callable[[Path, str | None], Iterator[Row]]  # of a file in an encoding
 _WARNING_FRACTION = 0.01
@@ -66,6 +68,11 @@ class EvalRows:
         if len(kept) < len(self.scored):
             logger.warning(f"left out {len(self.scored) - len(kept):,} row(s) that lack an answer")
         return kept
+
+    def keep_answered(self, read: Sequence[Item | None]) -> tuple[list[int], list[Item]]:
+        """Return what `select_answered` does, and the entries of `read` for those rows."""
+        scored = self.select_answered(read)
+        return scored, [cast(Item, read[index]) for index in scored]
 
     def merge_answers(
         self, indices: Sequence[int], answers: Iterable[Mapping[str, Any]]

@@ -1,7 +1,6 @@
 """The `answers` task for an encoder-decoder, which writes as its generation config says."""
 
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -12,14 +11,12 @@ from etude.data.labelled.sources import Translation, TranslationColumns, unnest
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError
 from etude.evaluation.registry import EvalOptions
-from etude.evaluation.result import EvalResult, bootstrap_stderr, mean_with_stderr, ratio_with_stderr
+from etude.evaluation.result import EvalResult, ratio_with_stderr, text_metrics_with_stderr
 from etude.evaluation.rows import EvalRows
 from etude.model.encoder_decoder import EncoderDecoder
 from etude.tasks.base import join_batches, map_by_length
 from etude.tasks.seq2seq import answer_sources, choose_prefix, encode_sources, encode_targets
-from etude.tasks.text_metrics import Tally, text_metric, text_tallies
-
-_MEANS = ("exact_match", "rouge_l")  # the metrics that each row has a value of
+from etude.tasks.text_metrics import text_tallies
 
 
 def evaluate_targets(
@@ -35,8 +32,8 @@ def evaluate_targets(
         nested, sources, options.label.with_default(task.label_columns, nested[0])
     )
     read = list(map(columns.read, nested))
-    scored = table.select_answered(read)
-    rows, prefix = list(filter(None, (read[at] for at in scored))), options.prefix
+    scored, rows = table.keep_answered(read)
+    prefix = options.prefix
     if prefix is None:
         config = network.hf_model.config.to_dict()
         prefix = choose_prefix(config, task, columns.source, columns.targets[0], "--prefix")
@@ -77,15 +74,3 @@ def _score_references(
     lengths = [len(source.ids) + len(target) for source, target in zip(sources, targets, strict=True)]
     nats = join_batches(map_by_length(run, lengths, network.device)).double().numpy()
     return ratio_with_stderr("loss", nats, np.array(list(map(len, targets))))
-
-
-def text_metrics_with_stderr(tallies: Mapping[str, Tally]) -> dict[str, float]:
-    """Return the metrics of `text_tallies`, each with its standard error."""
-    metrics: dict[str, float] = {}
-    for name, tally in tallies.items():
-        if name in _MEANS:
-            metrics |= mean_with_stderr(name, tally[:, 0].tolist())
-        else:
-            metric = partial(text_metric, name)
-            metrics |= {name: metric(tally.sum(axis=0)), **bootstrap_stderr(name, tally, metric)}
-    return metrics

@@ -31,10 +31,10 @@ def evaluate_transcripts(model: Model, data: str, options: EvalOptions) -> EvalR
     )
     clips = find_clips(network, rows, ColumnChoice(options.audio_column, "--audio-column"))
     references = [read_transcript(row, column) if at in clips else None for at, row in enumerate(rows)]
-    scored = table.select_answered(references)
+    scored, answered = table.keep_answered(references)
     transcripts = transcribe(network, model.tokenizer, [clips[at] for at in scored], options.language)
     logger.info("Comparing in lower case, without punctuation, and with numbers as they are written")
-    tallies, metrics = tally_errors(transcripts, list(filter(None, references))), dict[str, float]()
+    tallies, metrics = tally_errors(transcripts, answered), dict[str, float]()
     for name, tally in tallies.items():
         metrics |= ratio_with_stderr(name, *tally.T)
     metrics |= {"rows": len(scored), "words": int(tallies["wer"][:, 1].sum())}

@@ -1,4 +1,7 @@
-"""The files of a model folder, and downloading them from the Hugging Face hub into its cache."""
+"""The files of a model folder, and downloading them from the Hugging Face hub into its cache.
+
+The name of a hub model may end in a revision, as in `OWNER/NAME@v1`.
+"""
 
 import re
 from collections.abc import Iterator
@@ -8,9 +11,10 @@ from pathlib import Path
 
 import huggingface_hub  # cheap: it loads its parts on first use
 
+from etude.config.fields import split_revision
 from etude.config.settings import validate_stored
 from etude.errors import ModelError, first_line
-from etude.utils.files import read_json
+from etude.utils.files import display_path, read_json
 
 CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
@@ -19,6 +23,8 @@ WEIGHTS_FILE, PICKLE_FILE = "model.safetensors", "pytorch_model.bin"
 WEIGHT_FORMATS = (WEIGHTS_FILE, f"{WEIGHTS_FILE}.index.json", PICKLE_FILE, f"{PICKLE_FILE}.index.json")
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHT_FORMATS = ("adapter_model.safetensors", "adapter_model.bin")
+
+_names: dict[Path, str] = {}  # what the user called each model, by its folder in the hub's cache
 
 
 def is_adapter(model: str) -> bool:
@@ -31,13 +37,14 @@ def is_adapter(model: str) -> bool:
     with suppress(ModelError):  # then asking for its config fails too, and says why
         for file in (ADAPTER_CONFIG, CONFIG_FILE):
             with _hub_errors(model):
-                if isinstance(huggingface_hub.try_to_load_from_cache(model, file), str):
+                if _find_cached(model, file):
                     return file == ADAPTER_CONFIG
         return download_optional(model, ADAPTER_CONFIG) is not None
     return False
 
 
 def _is_hub_name(name: str) -> bool:
+    name = split_revision(name)[0]
     is_path = "/" in name and Path(name).parent.is_dir()
     return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)) and not is_path
 
@@ -49,16 +56,18 @@ def find_file(model: str, file: str) -> Path | None:
 
 
 def find_folder(model: str) -> Path | None:
-    """Return a model's own folder, or else that of the latest revision whose config is in the hub's cache."""
+    """Return a model's own folder, or else that of its revision in the hub's cache, if it is there."""
     if Path(model).is_dir():
         return Path(model)
-    config = huggingface_hub.try_to_load_from_cache(model, CONFIG_FILE)
-    return Path(config).parent if isinstance(config, str) else None
+    config = _find_cached(model, CONFIG_FILE)
+    return config.parent if config else None
 
 
 def is_offline() -> bool:
     """Return whether HF_HUB_OFFLINE is set."""
-    return huggingface_hub.constants.HF_HUB_OFFLINE
+    from huggingface_hub import constants
+
+    return constants.HF_HUB_OFFLINE
 
 
 def download_config(name: str) -> Path:
@@ -66,7 +75,7 @@ def download_config(name: str) -> Path:
     if not _is_hub_name(name):
         raise ModelError(f"There is no model at {name}.")
     with _hub_errors(name):
-        return Path(huggingface_hub.hf_hub_download(name, CONFIG_FILE)).parent
+        return _download(name, CONFIG_FILE).parent
 
 
 def download_optional(name: str, file: str) -> Path | None:
@@ -79,7 +88,7 @@ def download_optional(name: str, file: str) -> Path | None:
 
     with _hub_errors(name):
         try:
-            return Path(huggingface_hub.hf_hub_download(name, file))
+            return _download(name, file)
         except RemoteEntryNotFoundError:
             return None
         except LocalEntryNotFoundError as error:
@@ -88,7 +97,7 @@ def download_optional(name: str, file: str) -> Path | None:
             if getattr(response, "status_code", None) == HTTPStatus.NOT_FOUND:
                 _cache_absence(name, file)
                 return None
-            known_absent = huggingface_hub.try_to_load_from_cache(name, file) is not None
+            known_absent = _look_in_cache(name, file) is not None
             if known_absent or is_offline():
                 return None
             raise ModelError(
@@ -100,9 +109,10 @@ def download_optional(name: str, file: str) -> Path | None:
 def download_matching(name: str, pattern: re.Pattern[str]) -> bool:
     """Download a hub model's files of these names, and return whether the cache is sure to have them all."""
     with suppress(ModelError), _hub_errors(name):
-        for file in filter(pattern.fullmatch, huggingface_hub.list_repo_files(name)):
-            if not isinstance(huggingface_hub.try_to_load_from_cache(name, file), str):
-                huggingface_hub.hf_hub_download(name, file)
+        repository, revision = split_revision(name)
+        for file in filter(pattern.fullmatch, huggingface_hub.list_repo_files(repository, revision=revision)):
+            if not _find_cached(name, file):
+                _download(name, file)
         return True
     return False
 
@@ -110,15 +120,13 @@ def download_matching(name: str, pattern: re.Pattern[str]) -> bool:
 def download_weights(name: str) -> Path:
     """Download a hub model's weights in one format, and return the model's folder in the cache."""
     # With the format that is in the cache first, the hub need not say that it lacks the others.
-    cached = [
-        file for file in WEIGHT_FORMATS if isinstance(huggingface_hub.try_to_load_from_cache(name, file), str)
-    ]
+    cached = [file for file in WEIGHT_FORMATS if _find_cached(name, file)]
     for file in dict.fromkeys((*cached, *WEIGHT_FORMATS)):
         if path := download_optional(name, file):
             with _hub_errors(name):
                 for shard in list_shards(path):
                     if shard != path:
-                        huggingface_hub.hf_hub_download(name, shard.name)
+                        _download(name, shard.name)
             return path.parent
     if is_offline():
         raise ModelError(
@@ -144,11 +152,39 @@ def is_plain_filename(name: str) -> bool:
     return name.strip(". ") != "" and not re.search(r"[/\\:\0]", name)
 
 
+def restore_model_names(text: str) -> str:
+    """Replace the folder of each hub model in a message with the name by which the user asked for it."""
+    for folder, name in list(_names.items()):
+        if folder.name in text:
+            text = text.replace(str(folder), name).replace(display_path(folder), name)
+    return text
+
+
+def _download(name: str, file: str) -> Path:
+    repository, revision = split_revision(name)
+    return _remember_name(name, file, huggingface_hub.hf_hub_download(repository, file, revision=revision))
+
+
+def _look_in_cache(name: str, file: str) -> object:
+    """Return the path of a cached file, a marker if it is known to be absent, or None if nothing is known."""
+    repository, revision = split_revision(name)
+    return huggingface_hub.try_to_load_from_cache(repository, file, revision=revision)
+
+
+def _find_cached(name: str, file: str) -> Path | None:
+    found = _look_in_cache(name, file)
+    return _remember_name(name, file, found) if isinstance(found, str) else None
+
+
+def _remember_name(name: str, file: str, path: str) -> Path:
+    _names[Path(path).parents[file.count("/")]] = name
+    return Path(path)
+
+
 def _cache_absence(name: str, file: str) -> None:
     """Note in the cache that the model has no such file, as the hub's client itself would."""
-    cached = (huggingface_hub.try_to_load_from_cache(name, each) for each in (CONFIG_FILE, ADAPTER_CONFIG))
-    if config := next((path for path in cached if isinstance(path, str)), None):
-        snapshot = Path(config).parent
+    if config := _find_cached(name, CONFIG_FILE) or _find_cached(name, ADAPTER_CONFIG):
+        snapshot = config.parent
         mark = snapshot.parents[1] / ".no_exist" / snapshot.name / file
         with suppress(OSError):  # the cache may be read-only
             mark.parent.mkdir(parents=True, exist_ok=True)

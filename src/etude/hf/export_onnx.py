@@ -3,14 +3,13 @@
 import logging
 import os
 import warnings
-from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from etude.data.text.tokenizer import Tokenizer
-from etude.errors import InputError, ModelError, first_line
+from etude.errors import ModelError, first_line
 from etude.hf.backend.model import HFModel
 from etude.hf.convert import export_config
 from etude.hf.download import CONFIG_FILE
@@ -62,8 +61,6 @@ class _PaddedModel(nn.Module):
 def write_onnx(folder: Path, network: Network, tokenizer: Tokenizer, dtype: torch.dtype) -> None:
     """Write the graph, then check it in onnxruntime on another shape. On an error, discard the folder."""
     architecture, has_task = network.architecture, isinstance(network, TaskNetwork)
-    if not all(map(find_spec, ("onnxscript", "onnxruntime"))):
-        raise InputError("ONNX needs an extra: pip install 'etude[onnx]'.")
     if architecture.audio:
         raise ModelError("ONNX is for models that read text.")
     if (architecture.body != ENCODER and not has_task) or architecture.experts or network.cloze:

@@ -90,11 +90,8 @@ class SavedModel(ABC):
         config = self.config()
         if inheritance.read_inherited(config):
             return config
-        dtype = config.get("dtype") or config.get("torch_dtype")
         inherited = inheritance.find_inherited(config, {}, self.companion_file)
-        if dtype in ("bfloat16", "float16"):
-            inherited = replace(inherited, dtype=dtype)
-        return inheritance.with_inherited(config, inherited)
+        return inheritance.with_inherited(config, replace(inherited, dtype=inheritance.stated_dtype(config)))
 
     def companion_file(self, name: str) -> Path | None:
         """Return a file of its folder other than the weights, such as `1_Pooling/config.json`, or None."""

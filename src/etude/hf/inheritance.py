@@ -78,6 +78,13 @@ def find_inherited(config: Mapping[str, Any], tensors: Mapping[str, LazyTensor],
     return Inherited(dtype, () if dtype == "float32" else tuple(sorted(fp32)), files, companions)
 
 
+def stated_dtype(config: Mapping[str, Any]) -> Any:
+    """Return the name of the 16-bit type that a config says its weights have, or else `float32`."""
+    inherited = read_inherited(config)
+    dtype = inherited.dtype if inherited else config.get("dtype") or config.get("torch_dtype")
+    return dtype if dtype in _DTYPE_NAMES.values() else "float32"
+
+
 def generation_fields(config: Mapping[str, Any]) -> dict[str, Any]:
     """Return the fields that `transformers` generates with, for a model that has no generation config."""
     text = config.get("text_config")

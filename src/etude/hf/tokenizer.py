@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from etude.config.fields import split_revision
 from etude.config.settings import validate_stored
 from etude.data.text.tokenizer import (
     END_OF_TEXT,
@@ -33,6 +34,8 @@ STOP_IDS_TYPE = list[Annotated[int, Field(ge=-MAX_TOKENS, le=MAX_TOKENS)]]
 _SETTING_TYPES: dict[str, Any] = {
     STOP_IDS: STOP_IDS_TYPE,
     "etude_chat": bool,
+    "etude_pattern": str,
+    "etude_system": str,
     "model_input_names": list[str],
     "model_max_length": float | None,
     "chat_template": str | list[Any] | dict[str, Any] | None,
@@ -110,9 +113,12 @@ def _load_with_transformers(name: str) -> Tokenizer:
     settings_file = find_file(name, SETTINGS_FILE)
     given = read_json(settings_file, ModelError) if settings_file else {}
     unset = dict.fromkeys(_find_path_settings(given, settings_file))
+    source, revision = (name, None) if Path(name).exists() else split_revision(name)
     try:
         with warnings.catch_warnings(action="ignore"):  # Marian's asks for a package that it never calls
-            hf_tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **unset)
+            hf_tokenizer = AutoTokenizer.from_pretrained(
+                source, revision=revision, trust_remote_code=False, **unset
+            )
         if type(hf_tokenizer).__name__ == MARIAN_CLASS:
             return convert_marian(hf_tokenizer)
         pipeline = hf_tokenizer.backend_tokenizer.to_str()

@@ -3,23 +3,22 @@
 import math
 import secrets
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
-from etude.config.arguments import describe_value
 from etude.config.settings import validate_stored
-from etude.data.chat.dataset import Prompt, row_to_prompt
+from etude.data.chat.dataset import Prompt
 from etude.data.chat.encode import ChatEncoder
-from etude.data.chat.messages import Conversation, read_message, to_conversation
+from etude.data.chat.messages import to_conversation
+from etude.data.chat.prompt_format import PromptFormat
 from etude.data.chat.template import are_templated, is_chat_model
 from etude.data.io.columns import find_text_columns
-from etude.data.io.python_data import has_columns, holds_data, iter_items
 from etude.data.io.rows import Row
 from etude.data.text.encode import SpecialTokenMatcher, trim_text
 from etude.data.text.tokenizer import Tokenizer
@@ -72,6 +71,8 @@ class Sampling:
     samples: int = 1
     chat: bool | None = None  # whether a text is a user's message; None for yes if the model is tuned on chat
     beams: int | None = None  # of an encoder-decoder's search
+    system: str | None = None  # for each prompt that has no system message of its own
+    pattern: str | None = None  # around each prompt's text, or a row's columns
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
@@ -118,6 +119,10 @@ class Sampling:
         except ConfigError as error:
             raise ModelError(f"{generation_file}: {error} Give that option yourself.") from None
 
+    def prompt_format(self, tokenizer: Tokenizer) -> PromptFormat:
+        """Return the pattern and the system prompt: those given here, or else the model's own."""
+        return PromptFormat.of(tokenizer).overridden(self.pattern, self.system)
+
     @cached_property
     def sampler(self) -> TokenSampler:
         """What chooses each token, with Etude's default for any option that is still None."""
@@ -163,7 +168,7 @@ def start_sequences(
     """Return a sequence for each sample of each prompt, and warn of prompts beyond the model's context."""
     random = Stream(secrets.randbits(63) if sampling.seed is None else sampling.seed)
     chat, rows, infills = None, list[Generated](), network.fills_blanks
-    matcher = SpecialTokenMatcher(tokenizer)
+    matcher, prompt_format = SpecialTokenMatcher(tokenizer), sampling.prompt_format(tokenizer)
     for index, text in enumerate(find_plain_texts(tokenizer, prompts, sampling)):
         prompt, stop_ids = prompts[index], tokenizer.stop_ids
         if text is not None:
@@ -173,7 +178,7 @@ def start_sequences(
         else:
             chat = chat or ChatEncoder(tokenizer)
             conversation = to_conversation(prompt) if isinstance(prompt, str) else prompt
-            tokens, stop_ids = chat.prompt(conversation), chat.stop_ids
+            tokens, stop_ids = chat.prompt(prompt_format.with_system(conversation)), chat.stop_ids
         for sample in range(sampling.samples):
             rng, limit = random.fork(index, sample).generator(), sampling.max_new_tokens or _NEW_TOKENS
             row = Continuation(list(tokens), len(tokens), rng, tokenizer, stop_ids, sampling.stop, limit)
@@ -197,7 +202,13 @@ def find_plain_texts(tokenizer: Tokenizer, prompts: Sequence[Prompt], sampling: 
     if sampling.chat is None and is_chat_model(tokenizer):
         written = are_templated(tokenizer, (text or "" for text in texts))
         return [text if not text or done else None for text, done in zip(texts, written, strict=True)]
-    return [None] * len(texts) if sampling.chat else texts
+    if sampling.chat:
+        return [None] * len(texts)
+    prompt_format = sampling.prompt_format(tokenizer)
+    conversations = (to_conversation(each) if isinstance(each, str) else each for each in prompts)
+    return [
+        text and prompt_format.with_system(each).text for text, each in zip(texts, conversations, strict=True)
+    ]
 
 
 def count_unread_tokens(network: Network, row: Generated) -> int:
@@ -208,53 +219,6 @@ def count_unread_tokens(network: Network, row: Generated) -> int:
     is_relative = architecture.positions == "relative"  # then each layer reaches further back
     reach = architecture.layers * architecture.reach if is_relative else architecture.context
     return max(0, row.prompt_length - reach)
-
-
-class Prompts(NamedTuple):
-    """The prompts of a call from Python."""
-
-    each: list[Prompt]
-    listed: bool  # False for a text or a conversation that came alone
-
-    @classmethod
-    def of(cls, given: Any) -> "Prompts":
-        """Parse a text, a conversation, or a list of them."""
-        if isinstance(given, str) or _is_row(given):
-            return cls([_parse_prompt(given, 0)], listed=False)
-        if not _is_list(given):
-            raise DataError(
-                f"prompt should be a text, a conversation or a list of them, not {describe_value(given)}."
-            )
-        entries = list(iter_items(given, "prompt"))
-        if entries and isinstance(entries[0], Mapping) and not _is_row(entries[0]):
-            return cls([_parse_prompt(entries, 0)], listed=False)
-        return cls([_parse_prompt(entry, index) for index, entry in enumerate(entries)], listed=True)
-
-    def to_result(self, texts: list[str]) -> Any:
-        """Return the texts as a list, or the only one alone if its prompt came alone."""
-        return texts if self.listed or len(texts) > 1 else texts[0]
-
-
-def _is_list(value: Any) -> bool:
-    return holds_data(value) and not (has_columns(value) or isinstance(value, Mapping))
-
-
-def _is_row(value: Any) -> bool:
-    """Return whether it is a conversation with whatever else its template reads, such as `tools`."""
-    return isinstance(value, Mapping) and "messages" in value
-
-
-def _parse_prompt(prompt: Any, index: int) -> Prompt:
-    row = Row(Path("prompt"), index, dict(prompt) if _is_row(prompt) else {}, "row")
-    if isinstance(prompt, str):
-        row.as_text(prompt, "text")
-        return str(prompt)
-    if _is_row(prompt):
-        return row_to_prompt(row)
-    messages = list(prompt) if _is_list(prompt) else []
-    if not messages:
-        raise row.error(f"should be a text or a list of messages, not {describe_value(prompt)}")
-    return Conversation([read_message(message, row) for message in messages])
 
 
 def fill_masks(

@@ -1,7 +1,7 @@
 """`etude.Model`: a loaded network with its tokenizer, which generates, predicts and embeds."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,6 +12,8 @@ import torch
 
 from etude.config.arguments import Columns, parse_options, validate_arguments
 from etude.data.audio.clips import AUDIO
+from etude.data.chat.dataset import Prompt
+from etude.data.chat.given_prompts import Prompts
 from etude.data.io.columns import ColumnChoice, choose_input_column
 from etude.data.io.python_data import read_python_rows
 from etude.data.io.rows import Row, format_names
@@ -20,7 +22,7 @@ from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, ModelError
 from etude.hf.download import GENERATION_FILE
 from etude.inference.embed import EmbedOptions, SentenceEncoder, Vectors
-from etude.inference.generate import Prompts, Sampling, build_fill_pipeline, generate, stream
+from etude.inference.generate import Sampling, build_fill_pipeline, generate, stream
 from etude.inference.sentence_transformers import SentenceModules
 from etude.inference.seq2seq import answer_prompts
 from etude.model.config import SPEECH_DECODER
@@ -85,21 +87,24 @@ class Model:
 
     @validate_arguments
     @torch.inference_mode()
-    def generate(self, prompt: Any = "", **options: Any) -> Any:
-        """Continue a text or a conversation. For a list of them, or several `samples`, return a list.
+    def generate(self, prompt: Any = "", *, text_column: Columns = None, **options: Any) -> Any:
+        """Continue a text or a conversation. For a list, a table or several `samples`, return a list.
 
         A conversation is a list of messages, or a mapping with `messages` and `tools`. From an infilling
         model, a prompt with masks comes back whole, with them filled. The options are those of `etude
         generate`. A temperature of 0 is greedy.
         """
-        sampling, prompts = self._sampling(options, self.generate), Prompts.of(prompt)
-        with self.log_scope():
+        sampling = self._sampling(options, self.generate)
+        prompts = Prompts.of(prompt, ColumnChoice(text_column, "text_column"))
+
+        def respond(each: list[Prompt]) -> Iterable[str]:
             if encoder_decoder := self.text_to_text_model:
-                return prompts.to_result(
-                    answer_prompts(encoder_decoder, self.tokenizer, prompts.each, sampling)
-                )
-            rows = generate(self.language_model, self.tokenizer, prompts.each, sampling)
-            return prompts.to_result([row.text for row in rows])
+                return answer_prompts(encoder_decoder, self.tokenizer, each, sampling)
+            return (row.text for row in generate(self.language_model, self.tokenizer, each, sampling))
+
+        with self.log_scope():
+            answered = prompts.answer(respond, sampling.prompt_format(self.tokenizer), sampling.samples)
+            return prompts.to_result([each.result for each in answered])
 
     @validate_arguments
     def stream(self, prompt: Any = "", **options: Any) -> Iterator[str]:
@@ -109,8 +114,9 @@ class Model:
             raise ConfigError("Only one sample can be streamed, of one prompt.")
         if self.text_to_text_model:  # whose beam search knows no word for sure before its last
             return iter([self.generate(prompt, **options)])
+        (formatted,) = prompts.formatted(sampling.prompt_format(self.tokenizer))
         with self.log_scope():
-            return stream(self.language_model, self.tokenizer, prompts.each[0], sampling)
+            return stream(self.language_model, self.tokenizer, formatted or "", sampling)
 
     @validate_arguments
     def predict(

@@ -18,8 +18,15 @@ def answer_prompts(
     network: EncoderDecoder, tokenizer: Tokenizer, prompts: Sequence[Prompt], sampling: Sampling
 ) -> list[str]:
     """Return each prompt's samples in turn. It searches as the model says, unless sampling is asked for."""
-    if sampling.stop or sampling.chat or not all(isinstance(each, str) or each.plain for each in prompts):
-        raise ConfigError("An encoder-decoder reads a text, and takes no chat and no stop strings.")
+    if (
+        sampling.stop
+        or sampling.chat
+        or sampling.system
+        or not all(isinstance(each, str) or each.plain for each in prompts)
+    ):
+        raise ConfigError(
+            "An encoder-decoder reads a text, and takes no chat, system prompt or stop strings."
+        )
     texts = [each if isinstance(each, str) else each.text for each in prompts]
     if not all(map(str.strip, texts)):
         raise DataError("A prompt is empty, but an encoder-decoder needs a text to answer.")

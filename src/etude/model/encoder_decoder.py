@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from etude.model.backbone import ModelInput
-from etude.model.config import TaskConfig
 from etude.model.networks import Network
 
 
@@ -21,12 +20,6 @@ class EncoderDecoder(Network, ABC):
     """A model such as T5, BART or Whisper. Its `outputs` take an `EncoderDecoderInput`."""
 
     generation: Mapping[str, Any] = {}  # its `generation_config.json`, which is part of how it is used
-
-    @property
-    def task(self) -> TaskConfig:
-        """What it was trained on, as far as that is known."""
-        assert self.architecture.task is not None
-        return self.architecture.task
 
     @property
     def seq_len(self) -> int:

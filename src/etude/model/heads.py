@@ -33,12 +33,6 @@ class TaskNetwork(Network, ABC):
     """A network whose head was trained for a labelling task, native or on the transformers backend."""
 
     @property
-    def task(self) -> TaskConfig:
-        """The task that the head was made for, with its labels."""
-        assert self.architecture.task is not None
-        return self.architecture.task
-
-    @property
     def seq_len(self) -> int:
         return self.task.seq_len or min(self.architecture.context, _DEFAULT_SEQ_LEN)
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from etude.model.backbone import Backbone, Capabilities, ModelInput
 from etude.model.cache import XLMemory
-from etude.model.config import LoRA, TransformerConfig
+from etude.model.config import LoRA, TaskConfig, TransformerConfig
 from etude.model.layers import ACTIVATIONS, Embedding, Linear, OutputLayer, make_norm
 from etude.model.layout import Layout
 from etude.model.lazy_weights import get_source
@@ -70,6 +70,12 @@ class Network(nn.Module, ABC):
     def device(self) -> torch.device:
         """The device that holds the parameters."""
         return next(self.parameters()).device
+
+    @property
+    def task(self) -> TaskConfig:
+        """The task that it was made for, with its labels. A plain language model has none."""
+        assert self.architecture.task is not None
+        return self.architecture.task
 
     @property
     def seq_len(self) -> int:

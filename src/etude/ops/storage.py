@@ -10,14 +10,13 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from etude.errors import InputError
 from etude.ops.dispatch import eager_on_cpu, fake_pass
+from etude.utils.extras import require_extra
 
 NF4_BLOCK = 64
 _LEVEL_BYTES, _BLOCK_BYTES = NF4_BLOCK // 2, NF4_BLOCK // 2 + 4
@@ -88,12 +87,6 @@ def rows_to_widen(weight: Tensor) -> int:
     return max(1, most // full_shape(weight)[1] // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
 
 
-def check_nf4_extra() -> None:
-    """Raise `InputError` unless bitsandbytes is installed."""
-    if not find_spec("bitsandbytes"):
-        raise InputError("nf4 needs an extra: pip install 'etude[quantize]'.")
-
-
 def _bitsandbytes() -> Any:
     """Return its functional interface. `torch.compile` can trace this, once the library is imported."""
     if not torch.compiler.is_compiling():
@@ -106,7 +99,7 @@ def _bitsandbytes() -> Any:
 @cache
 def import_bitsandbytes() -> None:
     """Import bitsandbytes so that it uses its own kernels, and fetches none from the hub."""
-    check_nf4_extra()
+    require_extra("quantize")
     with _without_kernels_package():
         from bitsandbytes import functional
 

@@ -164,7 +164,7 @@ def _is_tuned_on_chat(folder: Path, may_guess: bool) -> bool:
 
 def _read_pattern(folder: Path, config: Mapping[str, Any]) -> Pattern | None:
     """Return the tokenizer's pattern, or the config's: a GGUF export has no tokenizer's files to hold it."""
-    text = _read_optional(folder / SETTINGS_FILE).get(PATTERN) or config.get("prompt_pattern")
+    text = _read_optional(folder / SETTINGS_FILE).get(PATTERN) or config.get(PATTERN)
     if not (text and isinstance(text, str)):
         return None
     try:

@@ -8,7 +8,8 @@ import mmap
 import os
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -28,6 +29,7 @@ FORMAT = 2  # of the record
 HISTORY_FORMAT = 1  # in each `started`, for the lines up to the next
 CONFIG_FILE, SUMMARY_FILE, LOCK_FILE = "config.yaml", "summary.json", ".etude-lock"
 METRICS_FILE, DETAILS_FILE = "metrics.jsonl", "details.jsonl"
+_LOCK_SECONDS = 1.0  # the lock of a process killed just now takes a moment to go
 
 # The names that Etude writes in a run's folders. Any other file there is the user's.
 _TOKENIZER_FILES = r"tokenizer(_config)?\.json"
@@ -96,6 +98,29 @@ def read_summary(path: Path) -> Summary | None:
     values = files.read_json(file)
     metrics = {key: value for key, value in values.items() if "/" in key and value is not None}
     return validate_stored(Summary, values | {"metrics": metrics}, files.display_path(file), InputError)
+
+
+@contextmanager
+def lock_folder(folder: Path, record_file: str) -> Iterator[None]:
+    """Keep other commands out of a folder. One that is made for the block goes again if it gets no record."""
+    created = [path for path in (folder, *folder.parents) if not path.exists()]
+    lock, name = FileLock(folder / LOCK_FILE), files.display_path(folder)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=_LOCK_SECONDS)
+    except Timeout:
+        raise InputError(f"Another process is training in {name}. Stop it, or choose another out.") from None
+    except OSError as error:
+        raise InputError(f"out: cannot write to {name}: {error.strerror}.") from None
+    try:
+        yield
+    finally:
+        if not (folder / record_file).is_file():  # the command failed before its work began
+            with suppress(OSError):
+                Path(lock.lock_file).unlink()
+                for path in created:
+                    path.rmdir()
+        lock.release()
 
 
 def is_locked(path: Path) -> bool:

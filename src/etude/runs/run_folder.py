@@ -8,8 +8,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from etude.config.recipes import config_yaml, find_moved_data
 from etude.config.schema import Config
 from etude.config.settings import with_settings
@@ -23,6 +21,7 @@ from etude.runs.record import (
     METRICS_FILE,
     SUMMARY_FILE,
     RunRecord,
+    lock_folder,
     read_record,
     read_run_config,
     read_summary,
@@ -30,8 +29,6 @@ from etude.runs.record import (
 )
 from etude.utils import files
 from etude.utils.summary import Summary
-
-_LOCK_SECONDS = 1.0  # the lock of a process killed just now takes a moment to go
 
 
 class RunFolder:
@@ -113,8 +110,17 @@ class RunFolder:
         with files.atomic_folder(self.tokenizer) as folder:
             files.write_files(folder, tokenizer.files())
 
+    def delete(self) -> None:
+        """Delete the run. Files that Etude did not write stay, and with them the folder."""
+        for path in (*self._current_paths(), self.path / files.RECORD_FILE, self.path / LOCK_FILE):
+            remove_run_files(path)
+        with suppress(OSError):
+            self.path.rmdir()
+
     def refuse_foreign_files(self, exports: list[str]) -> None:
         """Raise if a run with these exports would replace something that Etude did not write."""
+        if (self.path / files.SWEEP_FILE).exists():
+            raise InputError(f"{self} holds a sweep. Choose another out.")
         ours = self._current_paths()
         for path in self._own_paths(exports):
             if path.exists() and path not in ours and path != self.report_file:  # that one moves aside
@@ -150,33 +156,15 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Hold the folder's lock for the block. Folders made for a run that never began are removed.
+        """Hold the folder's lock for the block.
 
         In a process that outlives its commands, such as a notebook, an interrupted one may still be saving.
         """
         for thread in threading.enumerate():
             if thread.name == self._writer_name and thread.is_alive():
                 thread.join()
-        created = [path for path in (self.path, *self.path.parents) if not path.exists()]
-        lock = FileLock(self.path / LOCK_FILE)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(timeout=_LOCK_SECONDS)
-        except Timeout:
-            raise InputError(
-                f"Another process is training in {self}. Stop it, or choose another out."
-            ) from None
-        except OSError as error:
-            raise InputError(f"out: cannot write to {self}: {error.strerror}.") from None
-        try:
+        with lock_folder(self.path, files.RECORD_FILE):
             yield
-        finally:
-            if not self.exists:  # the command failed before the run began
-                with suppress(OSError):
-                    Path(lock.lock_file).unlink()
-                    for path in created:
-                        path.rmdir()
-            lock.release()
 
     @property
     def _writer_name(self) -> str:

@@ -18,6 +18,7 @@ from etude.data.chat.preferences import (
     bare_text_error,
     unpack_input,
 )
+from etude.data.chat.prompt_format import PromptFormat
 from etude.data.chat.template import TUNED_ON_CHAT
 from etude.data.chat.whole import WholeEncoder, needs_template
 from etude.data.io.columns import ColumnChoice, find_columns
@@ -180,7 +181,7 @@ class PairScorer:
         if task.kind == REWARD:
             prompt = prompt.with_default(task.text_columns, sample[0])
             answers = answers.with_default(task.label_columns, sample[0])
-        self.columns = PreferenceColumns.find(sample, prompt, answers, _UNNAMED)
+        self.columns = PreferenceColumns.find(sample, prompt, answers, _UNNAMED, PromptFormat.of(tokenizer))
         if chat is None:
             records = list(map(self.columns.read, sample))
             is_bare = any(map(self.columns.is_bare_text, compress(sample, records)))
@@ -235,7 +236,9 @@ def build_reward_pipeline(network: Network, tokenizer: Tokenizer, sample: TableS
         return _build_pair_pipeline(PairScorer(network, tokenizer, sample.rows, sample.text, named))
     first = sample.rows[0]
     prompt = sample.text.with_default(["messages"], first).with_default(network.task.text_columns, first)
-    columns = ChatColumns.find(sample.rows, prompt, sample.choices, _UNNAMED)
+    columns = ChatColumns.find(
+        sample.rows, prompt, sample.choices, _UNNAMED, prompt_format=PromptFormat.of(tokenizer)
+    )
     # A `label` of false marks a bad answer, which cannot be trained on but can be scored.
     columns = replace(columns, extras=[name for name in columns.extras if normalize_name(name) != "label"])
 

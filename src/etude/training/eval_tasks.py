@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 import torch
 
@@ -21,6 +22,7 @@ from etude.utils.logging import MessageHandler, log_to, logger, progress_to, rep
 from etude.utils.metrics import TASKS
 from etude.utils.summary import Spread, Summary
 
+Result = TypeVar("Result")
 TaskScorers = Mapping[str, Callable[[Model], EvalResult]]  # by name
 
 
@@ -49,32 +51,39 @@ class TaskEvaluator:
             summary, metrics=summary.metrics | metrics, spreads={**summary.spreads, **scores.spreads}
         )
 
-    @torch.no_grad()
     def _run_tasks(self) -> EvalResult:
-        objective, context = self._state.objective, self._state.context
         metrics, spreads = dict[str, float](), dict[str, Spread]()
-        if self._tasks and isinstance(objective, Calibrated):
-            objective.apply_calibration()
         for name, task in self._tasks.items():
-            with (
-                context.unwatched(),  # reading the data and fitting a probe may take any time
-                rank_zero_fails_first(context),
-                data_parallel(context, share_weights=context.shards_weights),
-                _reporting_as(name, only_progress=bool(self._scores)),
-            ):
-                result: EvalResult = self._model.call(self._run_task, task)
+            with _reporting_as(name, only_progress=bool(self._scores)):
+                result = call_with_live_model(task, self._model, self._state)
             metrics |= prefix_keys(f"{TASKS}/{name}", result.metrics)
             spreads |= prefix_keys(f"{TASKS}/{name}", _find_spreads(result))
         return EvalResult(metrics, spreads=spreads)
 
-    def _run_task(self, task: Callable[[Model], EvalResult]) -> EvalResult:
-        objective = self._state.objective
+
+@torch.no_grad()
+def call_with_live_model(
+    function: Callable[[Model], Result], model: ParallelModel, state: TrainState
+) -> Result:
+    """Call a function with the weights in training as a `Model`, whose batches the ranks divide."""
+    objective, context = state.objective, state.context
+    if isinstance(objective, Calibrated):
+        objective.apply_calibration()
+
+    def call() -> Result:
         with ExitStack() as stack:
             stack.callback(objective.train)
             stack.enter_context(without_overflow_checks())  # a score that is not finite must not end the run
             for network in objective.networks().values():
-                stack.enter_context(autocast_passes(network, self._state.scoring_dtype))
-            return task(objective.eval().as_model())
+                stack.enter_context(autocast_passes(network, state.scoring_dtype))
+            return function(objective.eval().as_model())
+
+    with (
+        context.unwatched(),  # reading the data and fitting a probe may take any time
+        rank_zero_fails_first(context),
+        data_parallel(context, share_weights=context.shards_weights),
+    ):
+        return model.call(call)
 
 
 def _find_spreads(result: EvalResult) -> dict[str, Spread]:

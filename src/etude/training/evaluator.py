@@ -9,7 +9,8 @@ from typing import Any, Literal
 
 import torch
 
-from etude.data.chat.dataset import prompt_to_json, read_prompts
+from etude.data.chat.given_prompts import Prompts, prompt_to_json
+from etude.data.chat.prompt_format import PromptFormat
 from etude.data.io.downloads import to_local_path
 from etude.data.io.writers import to_json_line
 from etude.data.sampler import Splits
@@ -40,6 +41,7 @@ from etude.training.metrics import (
     score_answers,
 )
 from etude.training.micro_batch_size import MicroBatchSizer
+from etude.training.own_metrics import OwnMetrics
 from etude.training.rollout import roll_out, score_held_out
 from etude.training.state import Carry, TrainState
 from etude.utils.logging import report_progress, silenced
@@ -67,6 +69,7 @@ class Evaluator:
         self._sizer, self._discard = sizer, discard
         self._objective, self._config = state.objective, state.config
         self._progress, self._context = state.progress, state.context
+        self._own_metrics = OwnMetrics(model, state)
         self._sampler = PromptSampler(state.objective) if state.config.eval.samples.prompts else None
 
     @torch.no_grad()
@@ -91,6 +94,7 @@ class Evaluator:
         by_source, predictions = self._score_split(split, self._objective)
         scores = combine_sources(self._objective, by_source, self._source_weights(split))
         scores = scores.with_metrics(score_answers(self._objective, predictions))
+        scores = scores.with_metrics(self._own_metrics.score(predictions, scores.metrics))
         return scores._replace(predictions=predictions)
 
     def predict_validation(self) -> Predictions:
@@ -232,7 +236,9 @@ class PromptSampler:
         self._confidential = config.data.confidential
         options = config.eval.samples.model_dump()
         path = to_local_path(options.pop("prompts"), "eval.samples.prompts")
-        self._prompts = read_prompts(path, config.data.encoding)
+        given = Prompts.read(path, config.data.encoding)
+        formatted = zip(given.ids(), given.formatted(PromptFormat.of(tokenizer)), strict=True)
+        self._prompts = [(id_, prompt or "") for id_, prompt in formatted]
         # None applies the chat template, except to a prompt that it has already written.
         options["chat"] = None if getattr(objective, "chats", False) else False
         self._sampling = Sampling(samples=options.pop("count"), seed=config.seed, **options)

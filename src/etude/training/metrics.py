@@ -273,8 +273,12 @@ def score_answers(objective: Objective[Any, Any], answers: Sequence[Mapping[str,
 
 
 def declared_directions(objective: Objective[Any, Any]) -> dict[str, Direction]:
-    """Return the directions of the objective's declared metrics, and of the experts'."""
-    return {metric.name: metric.direction for metric in (*_EXPERT_METRICS, *objective.declared_metrics)}
+    """Return the directions of the objective's declared metrics, of the experts', and of the user's."""
+    config = objective.setup.config.eval
+    directions = {metric.name: metric.direction for metric in (*_EXPERT_METRICS, *objective.declared_metrics)}
+    if config.direction:
+        directions[deciding_metric(objective).rpartition("/")[2]] = config.direction
+    return directions
 
 
 def find_directions(objective: Objective[Any, Any], keys: Iterable[str]) -> dict[str, Direction]:
@@ -301,9 +305,9 @@ def validation_cost(objective: Objective[Any, Any], metrics: Mapping[str, float]
     direction = find_direction(name, declared_directions(objective))
     if direction is None:
         raise ConfigError(
-            f"eval.best_by={name} cannot choose the best model: {type(objective).__name__} does not say "
-            "which way it gets better. Give the class "
-            f'declared_metrics = [Metric("{name.rpartition("/")[2]}", "lower")], or "higher".'
+            f"eval.best_by={name} cannot choose the best model, since nothing says which way it gets better. "
+            "Set eval.direction=higher or lower. An objective of your own can say so for all its runs, with "
+            f'declared_metrics = [Metric("{name.rpartition("/")[2]}", "lower")].'
         )
     if direction == "neither":
         raise ConfigError(f"eval.best_by={name} describes a run, and is neither better high nor low.")

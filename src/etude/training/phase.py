@@ -47,6 +47,8 @@ class TrainingPhase:
         self.objective, self.config, self.build_objective = objective, objective.setup.config, build_objective
         with silenced():  # they were reported when the run began
             self.splits = objective.splits()
+        if not self.config.eval.test:
+            self.splits = replace(self.splits, test={})
         enters = progress.phase != objective.setup.phase
         if enters:
             assert handover

@@ -116,6 +116,7 @@ class Trainer:
         before_update = self.checkpoints.wait_until_read
         self.train_step = TrainStep(model, state, phase.reader.feed, length, sizer, stopwatch, before_update)
         self._exchanged_flags: list[bool] = []
+        self._validated_at: int | None = None
         self.evaluator = Evaluator(model, state, splits, sizer, self.train_step.discard_partial_step)
         self.tasks = TaskEvaluator(self._tasks, model, state)
         self.callbacks = CallbackRunner(self._user_callbacks, state, length.steps, folder.path)
@@ -225,6 +226,7 @@ class Trainer:
         self.recorder.log_evaluation(progress.step, "valid", scores)
         if not math.isfinite(scores.metrics["loss"]):
             return False
+        self._validated_at = progress.step
         progress.validations_since_best += 1
         if progress.best_step is None or cost(scores.metrics) < cost(progress.best_metrics):
             progress.record_best(scores)
@@ -267,9 +269,19 @@ class Trainer:
         """
         flags, self._exchanged_flags = self._exchanged_flags or self.context.any_rank(self._read_flags()), []
         *is_set, overdue = flags
-        is_set.append(self.progress.step >= (self.config.train.stop_at or math.inf))
+        is_set.append(self._is_at_stop)
         pauses = Pause.INTERRUPT, Pause.SIGNAL, Pause.TIME_LIMIT, Pause.STOP_AT
         return next((pause for pause, flag in zip(pauses, is_set, strict=True) if flag), None), overdue
+
+    @property
+    def _is_at_stop(self) -> bool:
+        """Whether the run has come to `train.stop_at`: a step, or a validation beyond a fraction of it."""
+        stop_at, progress = self.config.train.stop_at or math.inf, self.progress
+        if stop_at >= 1:
+            return progress.step >= stop_at
+        start = max(progress.phase_start, progress.branched_at)
+        is_beyond = progress.step - start >= stop_at * (self.length.steps - start)
+        return is_beyond and self.phase.is_last and self._validated_at == progress.step
 
     def _read_flags(self) -> list[bool]:
         """Return whether this rank has been interrupted or signalled, is out of time, and is due to save."""

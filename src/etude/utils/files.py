@@ -27,6 +27,7 @@ _CANNOT_SYNC = (errno.EACCES, errno.EPERM, errno.EINVAL, errno.ENOTSUP, errno.EN
 # The files by which Etude knows its own folders.
 RECORD_FILE = "etude-run.json"  # in a run folder, and copied into each checkpoint
 SPLIT_FILE = "etude-split.safetensors"  # in a run folder
+SWEEP_FILE = "etude-sweep.json"  # in a sweep's folder, beside the run folders of its trials
 MANIFEST = "manifest.json"  # in a checkpoint
 PREDICTIONS = "predictions.jsonl"  # in a finished run, if its objective makes any
 PICTURES = "pictures"  # in a run folder, if its objective draws any
@@ -297,8 +298,8 @@ def is_run_folder(folder: Path) -> bool:
 
 
 def is_output_folder(folder: Path) -> bool:
-    """Return whether a folder is a run, a checkpoint or a cache, and so never part of a user's data."""
-    return (folder / RECORD_FILE).is_file() or (folder / CACHE_TAG).is_file()
+    """Return whether a folder is a run, a checkpoint, a sweep or a cache, and so is never a user's data."""
+    return any((folder / name).is_file() for name in (RECORD_FILE, SWEEP_FILE, CACHE_TAG))
 
 
 def seal(text: str) -> str:

@@ -9,19 +9,21 @@ from typing import Any, NamedTuple
 
 import torch
 
-from etude.assembly.load_model import find_model, with_tokenizer
+from etude.assembly.load_model import find_model, find_run, with_tokenizer
+from etude.data.chat.prompt_format import PATTERN
 from etude.distributed.device import DTYPES
 from etude.errors import ConfigError, ModelError, suggest
 from etude.hf.convert import export_config
 from etude.hf.export_model import default_export_dtype, export_tokenizer, extract_sub_model, write_model
 from etude.hf.export_onnx import write_onnx
 from etude.hf.gguf.architectures import Graph
-from etude.hf.gguf.writer import GGUF_DTYPES, check_gguf_extra, write_gguf
+from etude.hf.gguf.writer import GGUF_DTYPES, write_gguf
 from etude.hf.import_model import SavedModel, read_model_config
 from etude.hf.peft.export_adapter import LORA_FOLDER, copy_lora, write_lora
 from etude.model.supernet import Shape
 from etude.reporting.model_card import Provenance, copy_users_card, write_card
 from etude.runs.run_folder import RunFolder
+from etude.utils.extras import require_extra
 from etude.utils.files import atomic_folder, display_path, expand_user, fill_empty_folder, is_vacant
 from etude.utils.logging import logger
 from etude.workflows.export_gguf import find_use
@@ -50,14 +52,14 @@ def export(name: str, destination: str | Path, format: str, dtype: str | None, s
         raise ConfigError(f"--format {format} takes no --{'shape' if format == 'peft' else 'dtype'}.")
     if scheme := _URL.match(os.fspath(destination)):
         raise ConfigError(
-            f"The destination is a {scheme[1]}:// URL, and an export goes only to a folder. Export to "
-            "one, and upload that with a tool such as `hf upload`."
+            f"The destination is a {scheme[1]}:// URL, and an export goes only to a folder, or to the "
+            "hub as hf://OWNER/NAME."
         )
     destination = expand_user(destination).resolve()
     if destination.exists() and (not destination.is_dir() or not is_vacant(destination)):
         raise ConfigError(f"{display_path(destination)} exists already. Export to a new or empty folder.")
-    if format == "gguf":
-        check_gguf_extra()  # before a model takes minutes to download
+    if format in ("gguf", "onnx"):
+        require_extra(format)  # before a model takes minutes to download
     source = _open_source(name, format, dtype, shape)
     provenance = source.provenance
     if format in ("onnx", "gguf") or dtype not in (None, source.dtype):
@@ -87,7 +89,7 @@ class _Source(NamedTuple):
 
 
 def _open_source(name: str, format: str, dtype: str | None, shape: str | None) -> _Source:
-    run = RunFolder(expand_user(name))
+    run = find_run(expand_user(name))
     adapter = run.path / LORA_FOLDER
     if format == "peft" and run.exists and adapter.is_dir():
         logger.info(f"Using {display_path(adapter)}")
@@ -113,6 +115,8 @@ def _open_source(name: str, format: str, dtype: str | None, shape: str | None) -
     if format == "gguf":
         write = partial(write, use=find_use(model))
     merged = export_config(network) if format in ("peft", "gguf") else None
+    if merged and format == "gguf":  # which has no tokenizer's files to tell the card of a pattern
+        merged[PATTERN] = model.tokenizer.settings.get(PATTERN)
     return _Source(write, folder, provenance, merged, default_dtype)
 
 

@@ -29,13 +29,13 @@ from etude.distributed.parallelize import check_device_support
 from etude.errors import ConfigError, InputError
 from etude.hf.backend.model import HFModel
 from etude.hf.import_model import HubFormatModel
-from etude.hf.inheritance import read_inherited
+from etude.hf.inheritance import stated_dtype
 from etude.hf.peft.import_adapter import AdapterModel
 from etude.model.frozen import find_frozen_matrices, match_saved_dtypes, quantize
 from etude.model.networks import Network
 from etude.objectives.base import Objective
 from etude.objectives.setup import FrozenModel
-from etude.ops.storage import check_nf4_extra, full_shape
+from etude.ops.storage import full_shape
 from etude.planning.command import write_command
 from etude.planning.disk import estimate_disk, nearest_existing
 from etude.planning.dry_run import DryRun
@@ -51,6 +51,7 @@ from etude.runs.checkpoint import Checkpoint
 from etude.runs.run_folder import RunFolder
 from etude.training.phase import TrainingPhase
 from etude.training.state import count_parameters, saved_tensors
+from etude.utils.extras import require_extra
 from etude.utils.logging import confidential, logger, silenced
 from etude.workflows.train import describe_data, describe_model
 
@@ -88,10 +89,8 @@ class _WeightlessInputs(RunInputs):
 
     def _expect_dtype_of(self, name: str, network: Network) -> None:
         """Go by the model's config. A checkpoint's trained weights are in fp32, whatever it inherited."""
-        frozen, config = find_frozen_matrices(network), self.saved_configs[name]
-        inherited = read_inherited(config)
-        dtype = inherited.dtype if inherited else config.get("dtype") or config.get("torch_dtype")
-        if not frozen or dtype not in ("bfloat16", "float16"):
+        frozen, dtype = find_frozen_matrices(network), stated_dtype(self.saved_configs[name])
+        if not frozen or dtype == "float32":
             return
         if not Path(name).exists() or isinstance(self._find(name), HubFormatModel | AdapterModel):
             match_saved_dtypes(frozen, dict.fromkeys(frozen, getattr(torch, dtype)))
@@ -254,7 +253,7 @@ def _check_command(config: Config, machine: Machine) -> None:
     if machine.is_here:
         check_device_support(config.train)
     if config.model.quantize:
-        check_nf4_extra()
+        require_extra("quantize")
     check_trackers(config.log)
 
 

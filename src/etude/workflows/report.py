@@ -2,12 +2,16 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from etude.errors import InputError
 from etude.reporting.html.comparison import comparison_page
 from etude.reporting.html.run_page import is_users_file, run_page, write_page
+from etude.reporting.html.sweep_page import sweep_page
 from etude.reporting.stored_run import StoredRun
+from etude.reporting.sweep_results import SweepResults
+from etude.runs.sweep_folder import SweepFolder
 from etude.utils.files import REPORT, display_path, is_output_folder, is_run_folder, is_sealed
 from etude.utils.logging import logger
 
@@ -17,13 +21,31 @@ _MAX_DEPTH = 4  # folders between one that is named and its runs
 
 
 def report(runs: Sequence[Path], output: Path | None) -> Path:
-    """Write one run's report or a comparison of several, and return its path.
+    """Write the report of a run or a sweep, or a comparison of several runs, and return its path.
 
     A run that was named must be readable. One that was only found in a folder is left out if it is not.
     """
     if output and is_users_file(output):
         problem = "is a folder" if output.is_dir() else "exists, and is not a page as Etude wrote it"
         raise InputError(f"--output: {display_path(output)} {problem}. Name another file.")
+    sweep = SweepFolder(runs[0]) if len(runs) == 1 else None
+    if sweep and sweep.exists and (results := SweepResults(sweep, sweep.record())).runs:
+        page, default_path = sweep_page(results), sweep.report_file
+    else:
+        page, default_path = _page_of_runs(runs)
+    path = (output or default_path).absolute()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_page(path, page)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {display_path(path)}: {error.strerror}. Name another file with --output."
+        ) from None
+    return path
+
+
+def _page_of_runs(runs: Sequence[Path]) -> tuple[str, Path]:
+    """Return the page of one run or of several, and where it goes by default."""
     stored, left_out = [], []
     for path, named in _find_runs(runs).items():
         try:
@@ -37,18 +59,8 @@ def report(runs: Sequence[Path], output: Path | None) -> Path:
         where = ", ".join(map(display_path, runs or [_RUNS]))
         raise InputError(f"There is no run to report on in {where}. Name a run's folder, or train one first.")
     if len(stored) == 1:
-        page, default_path = run_page(stored[0]), stored[0].path / REPORT
-    else:
-        page, default_path = comparison_page(stored, left_out), _common_folder(runs or [_RUNS]) / _COMPARISON
-    path = (output or default_path).absolute()
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_page(path, page)
-    except OSError as error:
-        raise InputError(
-            f"Cannot write {display_path(path)}: {error.strerror}. Name another file with --output."
-        ) from None
-    return path
+        return run_page(stored[0]), stored[0].path / REPORT
+    return comparison_page(stored, left_out), _common_folder(runs or [_RUNS]) / _COMPARISON
 
 
 def _find_runs(given: Sequence[Path]) -> dict[Path, bool]:
@@ -78,6 +90,9 @@ def _why_no_runs(path: Path) -> str | None:
 def _walk_runs(path: Path, depth: int) -> Iterator[Path]:
     if is_run_folder(path):
         yield path
+    elif SweepFolder(path).exists:  # among other runs, its winner stands for it
+        with suppress(InputError):
+            yield from (run.path for run in [SweepFolder(path).best_run()] if run)
     elif depth and path.is_dir() and not is_output_folder(path):
         for inside in sorted(path.glob("[!.]*")):
             yield from _walk_runs(inside, depth - 1)

@@ -38,7 +38,6 @@ from etude.errors import ConfigError, InputError
 from etude.inference.model import Model
 from etude.model.config import WAVE
 from etude.objectives.base import Objective
-from etude.ops.storage import check_nf4_extra
 from etude.reporting.html.run_page import ReportFile
 from etude.reporting.model_card import write_run_card
 from etude.reporting.tensorboard import Pictures, TensorBoard
@@ -51,6 +50,7 @@ from etude.training.callbacks import Callback, build_callbacks
 from etude.training.micro_batch_size import explain_out_of_memory
 from etude.training.state import count_parameters, list_exports, training_dtype, write_export
 from etude.training.trainer import Trainer
+from etude.utils.extras import require_extra
 from etude.utils.files import PICTURES, atomic_folder, display_path, read_json_lines
 from etude.utils.formatting import format_count, format_number, to_one_line
 from etude.utils.logging import MessageHandler, cancellable, confidential, log_to, logger, silenced
@@ -218,7 +218,7 @@ def _train_once(recipe: Recipe, options: TrainOptions) -> RunResult:
             with broadcast_failure(context), asking_for_help(context):
                 folder, job = _open_run(recipe, options, warnings, stack, context.world_size, started_by)
         else:
-            processes = _count_local_ranks(config)
+            processes = count_ranks_to_start(config)
             folder, job = _open_run(recipe, options, warnings, stack, processes, find_launchers())
             size, offload = (processes, config.parallel.offload) if job else (1, False)
             context = stack.enter_context(launch_local(size, config.train.device, WORKER, grouped=offload))
@@ -272,14 +272,15 @@ def _open_run(
         raise ConfigError(f"parallel.processes={asked}, but torchrun started {processes}. Leave the key out.")
     check_device_support(config.train)
     if config.model.quantize:
-        check_nf4_extra()
+        require_extra("quantize")
     check_trackers(config.log)
     with log_to(MessageHandler(warnings.append)), cancellable(options.signals.raise_if_received):
         request = RunRequest(recipe, options.overwrite, [THIS_PROCESS, *sorted(started_by)])
         return request.folder, request.open(stack, processes)
 
 
-def _count_local_ranks(config: Config) -> int:
+def count_ranks_to_start(config: Config) -> int:
+    """Return how many ranks the run has outside torchrun, and check that this machine can start them."""
     device = find_device(config.train.device, 0, config.parallel.processes or 1)
     processes = process_count(config.parallel, device)
     find_device(config.train.device, 0, processes)

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 from transformers.utils import chat_template_utils
 
-from etude.data.chat.dataset import row_to_prompt
 from etude.data.chat.encode import ChatEncoder
+from etude.data.chat.given_prompts import row_to_prompt
 from etude.data.chat.template import ChatTemplate, prepare_for_chat
 from etude.data.io.rows import Row
 from etude.data.text.tokenizer import Tokenizer

@@ -10,7 +10,7 @@ import pytest
 from table_files import PACKERS, as_csv, as_lines, as_parquet, as_workbook, grid, read, records, with_xml
 
 from etude import DataError
-from etude.data.chat.dataset import read_prompts
+from etude.data.chat.given_prompts import Prompts
 from etude.data.io import limits
 from etude.data.io.tables import read_table, read_table_or_lines
 from etude.data.labelled.conll import read_conll
@@ -53,7 +53,7 @@ def test_a_line_to_pretrain_on_and_a_whole_array_have_no_limit(small):
     )
     assert read("a.json", json.dumps(LONG[:1] * 5000))[0] == LONG[:1] * 5000
     with pytest.raises(DataError, match="line 1: longer than the limit"):
-        read_prompts(path)
+        Prompts.read(path)
 
 
 @pytest.mark.parametrize("depth", [limits.NESTING, 10**5])

@@ -13,7 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from etude import DataError
-from etude.data.chat.dataset import ChatColumns, prompt_to_json, read_prompts
+from etude.data.chat.dataset import ChatColumns
+from etude.data.chat.given_prompts import Prompts, prompt_to_json
 from etude.data.io.columns import ColumnChoice, find_label_columns, find_text_columns
 from etude.data.io.rows import Row
 from etude.data.io.tables import read_table
@@ -225,7 +226,7 @@ def test_other_spellings_of_entity_tags(first, second, label):
 def test_prompts_are_read_as_training_reads_them():
     talk = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
     rows = [{"system": "s", "instruction": "i", "input": "x"}, {"Messages": talk}, {"prompt": talk[:1]}]
-    assert [prompt_to_json(p) for _, p in read_prompts(write_rows("p.jsonl", rows))] == [
+    assert [prompt_to_json(p) for p in Prompts.read(write_rows("p.jsonl", rows)).formatted()] == [
         "s\n\ni\n\nx",
         talk[:1],
         talk[:1],

@@ -1,5 +1,6 @@
 """A dataset of recordings, in a folder or named by a table, and their labels by recording or by frame."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -72,7 +73,7 @@ class AudioDataset(RowDataset[AudioRecord]):
 
     def headline(self) -> str:
         minutes = _total_seconds(self.train) / 60
-        return super().headline().replace("rows", f"recordings ({minutes:,.1f} minutes)")
+        return re.sub(r"row(s?)", rf"recording\1 ({minutes:,.1f} minutes)", super().headline())
 
 
 class AudioDatasetBuilder(RowDatasetBuilder[AudioRecord]):

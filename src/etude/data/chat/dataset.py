@@ -1,11 +1,10 @@
-"""Tables whose rows are conversations, or prompts with their completions; and files of prompts."""
+"""Tables whose rows are conversations, or prompts with their completions."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
-from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from etude.config.settings import Settings
 from etude.data.chat.messages import (
@@ -16,6 +15,7 @@ from etude.data.chat.messages import (
     parse_json_cell,
     read_message,
 )
+from etude.data.chat.prompt_format import NO_FORMAT, PromptFormat
 from etude.data.chat.template import (
     ChatTemplate,
     are_templated,
@@ -25,9 +25,7 @@ from etude.data.chat.template import (
 )
 from etude.data.io.columns import ColumnChoice, find_columns, unclear_column_error
 from etude.data.io.rows import Row, as_list, format_names, is_blank, match_name, normalize_name, quote_value
-from etude.data.io.tables import is_table, read_table
-from etude.data.io.text_files import numbered_lines, open_text
-from etude.data.labelled.dataset import RowDatasetBuilder
+from etude.data.labelled.dataset import RowDataset, RowDatasetBuilder
 from etude.data.text.encode import SpecialTokenMatcher
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, DataError
@@ -40,8 +38,7 @@ _PROMPTS = (
     *("prompt", "instruction input", "instruction context", "instruction", "context question", "question"),
     *("input", "query"),
 )
-_OTHER_PROMPTS = ("text", "question_text")  # only in a file of prompts
-_COMPLETIONS = ("completion", "response", "output", "answer", "target")
+_COMPLETIONS = ("completion", "response", "output", "answer", "target", "summary")
 PAIRED_ANSWERS = (  # of preference data: the chosen answer's column, and then the rejected one's
     *("chosen rejected", "preferred_output non_preferred_output", "chosen_response rejected_response"),
     *("response_chosen response_rejected", "response_j response_k"),
@@ -54,7 +51,7 @@ _EXTRAS = (
     *(*REASONING_FIELDS, *_MEDIA, _DESIRABLE),
 )
 _SWITCH_WORDS = ("", "on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high")
-EXTRA_KEY = "objective.extra_column"
+EXTRA_KEY, PATTERN_KEY = "objective.extra_column", "objective.pattern"
 
 Prompt = str | Conversation
 
@@ -80,6 +77,34 @@ class ConversationBuilder(RowDatasetBuilder[Record]):
     """The base class of the builders whose rows are conversations. It decides on the chat template."""
 
     _records: list[Record]  # of every split, once the rows are read
+    _format: PromptFormat  # likewise
+    model_format = NO_FORMAT  # what a new run's starting model remembers
+
+    def tokenize(self, tokenizer: Tokenizer) -> RowDataset[Record]:
+        """Return the dataset, with a tokenizer that remembers the pattern and the system prompt."""
+        dataset = super().tokenize(tokenizer)
+        return replace(dataset, tokenizer=self._format.save_in(tokenizer))
+
+    def inferred_settings(self) -> Settings:
+        settings = super().inferred_settings()
+        return settings | {PATTERN_KEY: self._format.pattern, "objective.system": self._format.system}
+
+    def _choose_format(self, rows: Sequence[Row]) -> PromptFormat:
+        """Return the user's pattern and system prompt, or else those of the starting model's that apply."""
+        pattern, system = self._options.get("pattern"), self._options.get("system")
+        chosen = self.model_format.overridden(pattern, system)
+        if pattern:
+            chosen_columns = find_columns(rows, ColumnChoice(chosen.columns, PATTERN_KEY), ())
+            if self._text.names and find_columns(rows, self._text, ()) != chosen_columns:
+                raise ConfigError(f"{PATTERN_KEY} names the prompt's columns. Leave out data.text_column.")
+        elif chosen.pattern and (self._text.names or not chosen.fits(rows)):
+            logger.warning(
+                f"the model's pattern reads {format_names(chosen.columns)}, unlike this run. So the rows are "
+                f"read as they are, and the new model has no pattern, unless you set {PATTERN_KEY}"
+            )
+            chosen = replace(chosen, pattern=None)
+        self._format = chosen
+        return chosen
 
     def fitted(self, tokenizer: Tokenizer) -> Tokenizer:
         """Set the stop tokens, and record whether the chat template is used: plain rows may go without."""
@@ -145,8 +170,9 @@ class ChatDatasetBuilder(ConversationBuilder[ChatRecord]):
     def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[ChatRecord | None], Settings]:
         # A run whose stored options lack the key read no such column.
         extras = ColumnChoice(self._options.get("extra_column", []), EXTRA_KEY)
+        prompt_format = self._choose_format(rows)
         try:
-            columns = ChatColumns.find(rows, self._text, self._label, extras)
+            columns = ChatColumns.find(rows, self._text, self._label, extras, prompt_format=prompt_format)
         except DataError:
             if self._label.names or not (pair := find_columns(rows, self._label, PAIRED_ANSWERS)):
                 raise
@@ -172,7 +198,7 @@ class ChatDatasetBuilder(ConversationBuilder[ChatRecord]):
     def _other_texts(self, record: ChatRecord) -> Sequence[str]:
         """Return the prompt, so that post-training does not hold out one whose answer was learned here."""
         prompt = record.conversation.until(record.conversation.answers[-1])
-        return [message["content"] for message in prompt.messages]
+        return self._format.own_texts(prompt.messages)
 
 
 def has_answer(conversation: Conversation) -> bool:
@@ -189,6 +215,8 @@ class ChatColumns:
     completion: str | None
     has_messages: bool
     extras: list[str]  # other columns of the conversation, such as `tools`, each known by its name
+    prompt_format: PromptFormat = NO_FORMAT
+    fills_pattern: bool = False  # whether `prompt` has the pattern's own columns
 
     @classmethod
     def find(
@@ -198,14 +226,17 @@ class ChatColumns:
         completion: ColumnChoice,
         extras: ColumnChoice,
         also: Sequence[str] = (),
+        prompt_format: PromptFormat = NO_FORMAT,
     ) -> "ChatColumns":
         """Find the columns of training data: those that the user chose, or else those with standard names.
 
         `also` gives further names that the completion's may have.
         """
-        columns = cls.find_for_prompts(rows, prompt)
+        columns = cls.find_for_prompts(rows, prompt, prompt_format=prompt_format)
         whole = normalize_name(columns.prompt[0]) in _MESSAGES and any(map(columns._ends_with_answer, rows))
         answers = find_columns(rows, completion, () if whole else (*_COMPLETIONS, *also), columns.prompt)
+        if columns.fills_pattern and not answers:  # then the only other column will do
+            answers = [name for name in rows[0].fields if name not in (*columns.prompt, *columns.extras)]
         if len(answers) > 1 or not (answers or columns.has_messages):
             raise unclear_column_error(rows[0], "the completion", f"{completion.key} to one")
         completing = replace(columns, completion=answers[0] if answers else None)
@@ -213,18 +244,27 @@ class ChatColumns:
 
     @classmethod
     def find_for_prompts(
-        cls, rows: Sequence[Row], prompt: ColumnChoice, also: Sequence[str] = (), required: bool = True
+        cls,
+        rows: Sequence[Row],
+        prompt: ColumnChoice,
+        also: Sequence[str] = (),
+        required: bool = True,
+        prompt_format: PromptFormat = NO_FORMAT,
     ) -> "ChatColumns":
         """Find every column but the completion. `also` gives further names that a prompt's may have."""
+        in_pattern = list(map(normalize_name, prompt_format.columns))
+        fills = prompt_format.fits(rows) and list(map(normalize_name, prompt.names)) in ([], in_pattern)
+        prompt = prompt._replace(columns=prompt_format.columns) if fills else prompt
         found = find_columns(rows, prompt, (*_MESSAGES, *_PROMPTS, *also))
         if required and not found:
-            raise unclear_column_error(rows[0], "the prompt or the messages", prompt.key)
-        has_messages = bool(found) and _holds_messages(rows[0], found[0])
+            wanted = f"the pattern's {format_names(prompt_format.columns)}" if in_pattern else "the messages"
+            raise unclear_column_error(rows[0], f"the prompt or {wanted}", prompt.key)
+        has_messages = bool(found) and not fills and _holds_messages(rows[0], found[0])
         system = [] if prompt.names or has_messages or not found else find_columns(rows, prompt, _SYSTEM)
         names = dict.fromkeys(name for row in rows for name in row.fields)
         extras = [name for name in names if match_name(_EXTRAS, name) and name not in (*system, *found)]
         extras = [name for name in extras if not _only_shares_name(rows, name)]
-        return cls([*system, *found], None, has_messages, extras)
+        return cls([*system, *found], None, has_messages, extras, prompt_format, fills)
 
     def with_extras(self, rows: Sequence[Row], extras: ColumnChoice, taken: Sequence[str]) -> "ChatColumns":
         """Return the columns with the extras that the user chose, if any, and without those `taken`."""
@@ -245,7 +285,9 @@ class ChatColumns:
 
     def for_row(self, row: Row) -> "ChatColumns":
         """Return the columns for a row of a table in which some prompts are texts, and others messages."""
-        has_messages = len(self.prompt) == 1 and _holds_messages(row, self.prompt[0])
+        has_messages = (
+            len(self.prompt) == 1 and not self.fills_pattern and _holds_messages(row, self.prompt[0])
+        )
         return replace(self, has_messages=has_messages)
 
     def conversation(self, row: Row) -> Conversation:
@@ -257,7 +299,7 @@ class ChatColumns:
         return self.add_extras(Conversation(prompt.messages + completion, plain=is_plain), row)
 
     def add_extras(self, conversation: Conversation, row: Row) -> Conversation:
-        """Return the conversation with what the row's extra columns hold."""
+        """Return the conversation with what the row's extra columns hold, and then the system prompt."""
         for name in self.extras:
             if row.has(name) and not _is_empty(row.value(name)):
                 try:
@@ -265,12 +307,12 @@ class ChatColumns:
                 except DataError as error:
                     remedy = f"Remove that column, or train with an {EXTRA_KEY} that omits it."
                     raise DataError(f"{error} {remedy}") from None
-        return conversation
+        return self.prompt_format.with_system(conversation)
 
     def texts(self, row: Row) -> list[str]:
         """Return what the prompt and completion say, as the file has it. Equal rows stay in one split."""
         if not self.has_messages:
-            return [message["content"] for message in self.read_prompt(row) + self._completion(row)]
+            return self.prompt_format.own_texts(self.read_prompt(row) + self._completion(row))
         items = row.items(self.prompt[0])
         contents = (item.get("content", item.get("value")) for item in items + self._completion(row))
         return [
@@ -281,16 +323,25 @@ class ChatColumns:
         """Read the prompt's own columns as messages."""
         if self.has_messages:
             return _read_messages(row, self.prompt[0])
+        if self.fills_pattern:
+            return [{"role": "user", "content": self.prompt_format.fill(row)}]
         present = [name for name in self.prompt if row.has(name)] or self.prompt
         system = [row.text(name) for name in present if match_name(_SYSTEM, name) and row.text(name)]
         parts = [row.text(name) for name in present if not match_name(_SYSTEM, name)]
         messages: list[Message] = [{"role": "system", "content": text} for text in system]
-        return [*messages, {"role": "user", "content": "\n\n".join(filter(None, parts))}]
+        return [
+            *messages,
+            {"role": "user", "content": self.prompt_format.wrap("\n\n".join(filter(None, parts)))},
+        ]
 
     def _completion(self, row: Row) -> list[Message]:
         if self.completion is None:
             return []
-        answer = read_answer(row, self.completion) if self.has_messages else _read_text(row, self.completion)
+        answer = (
+            read_answer(row, self.completion)
+            if self.has_messages
+            else row.as_answer(row.value(self.completion), self.completion)
+        )
         return [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer
 
     def _ends_with_answer(self, row: Row) -> bool:
@@ -300,7 +351,11 @@ class ChatColumns:
 def read_answer(row: Row, column: str) -> str | list[Message]:
     """Read a cell that holds an answer: a text, a message, or a list of messages."""
     messages = find_messages(row.value(column))
-    return [read_message(item, row) for item in messages] if messages else _read_text(row, column)
+    return (
+        [read_message(item, row) for item in messages]
+        if messages
+        else row.as_answer(row.value(column), column)
+    )
 
 
 def find_messages(value: Any) -> list[Any]:
@@ -309,11 +364,6 @@ def find_messages(value: Any) -> list[Any]:
     return (
         items if all(isinstance(item, Mapping) and {"role", "from"} & item.keys() for item in items) else []
     )
-
-
-def _read_text(row: Row, column: str) -> str:
-    value = row.value(column)
-    return str(value) if isinstance(value, int | float) else row.text(column)
 
 
 def is_chat_column(name: str) -> bool:
@@ -412,44 +462,7 @@ def _read_documents(value: Any, row: Row) -> list[Any]:
     return documents
 
 
-class NamedPrompt(NamedTuple):
-    """A prompt to generate from, with the id under which its output is written."""
-
-    id: Any  # the row's own, or its number
-    prompt: Prompt
-
-
-def read_prompts(path: Path, encoding: str | None = None) -> list[NamedPrompt]:
-    """Read the prompts in a file: one for each row of a table, or for each line that is not blank."""
-    prompts = []
-    if is_table(path):
-        for number, row in enumerate(read_table(path, encoding), start=1):
-            named = [str(row.value(name)) for name in ("id", "example_id") if row.has(name)]
-            prompts.append(NamedPrompt(named[0] if named else number, row_to_prompt(row)))
-    else:
-        with open_text(path, encoding) as file:
-            lines = [line.removesuffix("\n") for _, line in numbered_lines(file, path) if not line.isspace()]
-        prompts = [NamedPrompt(number, line) for number, line in enumerate(lines, start=1)]
-    if not prompts:
-        raise DataError(f"{path} holds no prompts.")
-    return prompts
-
-
-def row_to_prompt(row: Row) -> Conversation:
-    """Read a row as training does, and cut it before its last answer."""
-    choice = ColumnChoice(None, "a column's name to `prompt`")
-    columns = ChatColumns.find_for_prompts([row], choice, _OTHER_PROMPTS)
-    return without_last_answer(columns.conversation(row))
-
-
 def without_last_answer(conversation: Conversation) -> Conversation:
     """Return the conversation up to its last message, if that is an answer, and else all of it."""
     answered = len(conversation.messages) > 1 and conversation.messages[-1]["role"] == "assistant"
     return conversation.until(-1) if answered else conversation
-
-
-def prompt_to_json(prompt: Prompt) -> Any:
-    """Return a prompt as JSON output shows it: a text, or a list of messages."""
-    if isinstance(prompt, str):
-        return prompt
-    return prompt.text if prompt.plain else prompt.messages

@@ -21,6 +21,7 @@ from etude.data.chat.dataset import (
     read_answer,
 )
 from etude.data.chat.messages import Conversation, Message, parse_json_cell, read_message, to_conversation
+from etude.data.chat.prompt_format import NO_FORMAT, PromptFormat
 from etude.data.io.columns import ColumnChoice, find_columns, unclear_column_error
 from etude.data.io.rows import Row, as_list, format_names, is_blank, quote_value
 from etude.errors import DataError
@@ -60,7 +61,7 @@ class PreferenceDatasetBuilder(ConversationBuilder[PreferenceRecord]):
     def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[PreferenceRecord | None], Settings]:
         rows = list(map(unpack_input, rows))
         extras = ColumnChoice(self._options["extra_column"], EXTRA_KEY)
-        columns = PreferenceColumns.find(rows, self._text, self._label, extras)
+        columns = PreferenceColumns.find(rows, self._text, self._label, extras, self._choose_format(rows))
         records = [columns.read(row) for row in rows]
         self._records = [record for record in records if record]
         chat = self._choose_chat(self._records, columns.prompt)
@@ -99,7 +100,12 @@ class PreferenceColumns:
 
     @classmethod
     def find(
-        cls, rows: Sequence[Row], prompt: ColumnChoice, answers: ColumnChoice, extras: ColumnChoice
+        cls,
+        rows: Sequence[Row],
+        prompt: ColumnChoice,
+        answers: ColumnChoice,
+        extras: ColumnChoice,
+        prompt_format: PromptFormat = NO_FORMAT,
     ) -> "PreferenceColumns":
         """Find the columns that the user chose, or else those with standard names."""
         found = find_columns(rows, answers, PAIRED_ANSWERS)
@@ -108,7 +114,7 @@ class PreferenceColumns:
             raise unclear_column_error(rows[0], "the chosen and the rejected answer", remedy)
         if any(message["role"] == "user" for message in _as_messages(_read_answer(rows[0], found[0]))):
             prompt = prompt.with_default(["prompt"], rows[0])  # and not `messages`, a copy of the chosen one
-        columns = ChatColumns.find_for_prompts(rows, prompt, required=False)
+        columns = ChatColumns.find_for_prompts(rows, prompt, required=False, prompt_format=prompt_format)
         return cls(columns.with_extras(rows, extras, found).without_answer_extras(), *found)
 
     def read(self, row: Row) -> PreferenceRecord | None:
@@ -130,7 +136,7 @@ class PreferenceColumns:
         messages = self._read_prompt(row, answers[0][:shared], answers[0][-1])
         prompt = Conversation(messages, plain=are_texts and not self.prompt.for_row(row).has_messages)
         prompt = self.prompt.add_extras(prompt, row)
-        texts = [message["content"] for message in prompt.messages]
+        texts = self.prompt.prompt_format.own_texts(prompt.messages)
         return _to_record(row, prompt, [messages[shared:] for messages in answers], texts)
 
     def is_bare_text(self, row: Row) -> bool:
@@ -143,7 +149,11 @@ class PreferenceColumns:
         columns = self.prompt.for_row(row)
         given = [name for name in columns.question if row.has(name)]
         own = columns.read_prompt(row) if given else []
-        if given and not columns.has_messages and _spells_messages(row.text(given[0])):
+        if (
+            given
+            and not (columns.has_messages or columns.fills_pattern)
+            and _spells_messages(row.text(given[0]))
+        ):
             raise _unparsed_error(row, given[0])
         if own[-1:] == [chosen]:  # the column has the whole chosen conversation
             own = own[:-1]

@@ -39,7 +39,9 @@ class PromptDatasetBuilder(ConversationBuilder[PromptRecord]):
 
     def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[PromptRecord], Settings]:
         rows = list(map(unpack_input, rows))
-        columns = ChatColumns.find_for_prompts(rows, self._text, _OTHER_PROMPTS)
+        columns = ChatColumns.find_for_prompts(
+            rows, self._text, _OTHER_PROMPTS, prompt_format=self._choose_format(rows)
+        )
         answer = find_columns(rows, self._label, _ANSWERS, columns.prompt)
         if len(answer) > 1:
             raise unclear_column_error(rows[0], "the right answer", f"{self._label.key} to one")
@@ -69,14 +71,14 @@ class PromptDatasetBuilder(ConversationBuilder[PromptRecord]):
 def _read_record(row: Row, columns: ChatColumns, answer_column: Sequence[str]) -> PromptRecord:
     whole = columns.for_row(row).conversation(row)
     prompt = without_last_answer(whole)
-    if not any(message["content"].strip() for message in prompt.messages):
+    texts = columns.prompt_format.own_texts(prompt.messages)
+    if not any(map(str.strip, texts)):
         raise row.error("the prompt is empty")
     if prompt is not whole and not is_chat_column(columns.prompt[0]):
         raise row.error("the prompt ends in an assistant's message, but the model writes whole answers")
     answers = [message["content"] for message in whole.messages[len(prompt.messages) :]]
     if answer_column and row.has(answer_column[0]):
         answers = _read_right_answers(row, answer_column[0])
-    texts = [message["content"] for message in prompt.messages]
     return PromptRecord(
         prompt.as_prompt(), row.place, texts, [each for each in answers if each.strip()], row.fields
     )

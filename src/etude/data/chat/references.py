@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from etude.data.chat.dataset import EXTRA_KEY, ChatColumns, has_answer
 from etude.data.chat.messages import Conversation, Message
+from etude.data.chat.prompt_format import PromptFormat
 from etude.data.io.columns import ColumnChoice, find_columns
 from etude.data.io.rows import Row, as_list, format_names, is_blank, match_name
 from etude.utils.logging import logger
@@ -34,10 +35,12 @@ class ReferenceColumns:
     references: list[str]  # the completion's first, if there is one
 
     @classmethod
-    def find(cls, rows: Sequence[Row], prompt: ColumnChoice, answers: ColumnChoice) -> "ReferenceColumns":
+    def find(
+        cls, rows: Sequence[Row], prompt: ColumnChoice, answers: ColumnChoice, prompt_format: PromptFormat
+    ) -> "ReferenceColumns":
         """Find the columns as `instruct` does. The references are those chosen, or else any there are."""
         first, extras = answers._replace(columns=answers.names[:1]), ColumnChoice(None, EXTRA_KEY)
-        chat = ChatColumns.find(rows, prompt, first, extras, also=(*_REFERENCES, *SOLUTIONS))
+        chat = ChatColumns.find(rows, prompt, first, extras, (*_REFERENCES, *SOLUTIONS), prompt_format)
         further = find_columns(rows, answers, _REFERENCES, chat.prompt)
         names = list(dict.fromkeys(filter(None, [chat.completion, *further])))
         against = [*([] if chat.completion else ["the last answer"]), *map(repr, names)]

@@ -11,7 +11,7 @@ reasoning, and in what form the template expects tool calls.
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import date
 from functools import cache, cached_property
 from itertools import product
@@ -23,7 +23,7 @@ from etude.data.chat.messages import Conversation, Message
 from etude.data.io.rows import format_names
 from etude.data.text.encode import SpecialTokenMatcher, token_pattern
 from etude.data.text.tokenizer import STOP_IDS, Tokenizer
-from etude.errors import DataError, ModelError
+from etude.errors import ConfigError, DataError, ModelError
 from etude.utils.logging import quote_data
 
 _FIXED_DAY = date(2025, 1, 1)  # printing today's date would change a run that resumes tomorrow
@@ -169,9 +169,30 @@ class ChatTemplate:
             switched = opening(**{name: True})
             if switched and not switched.startswith(opening()):
                 default = f"{{% if {name} is not defined %}}{{% set {name} = true %}}{{% endif %}}\n"
-                sources = {key: default + source for key, source in self._sources.items()}
-                return sources if len(sources) > 1 else next(iter(sources.values()))
+                return self._edit_sources(lambda source, default=default: default + source)
         return None
+
+    def source_with_system(self, system: str | None, earlier: str | None) -> str | dict[str, str]:
+        """Return the source with `system` as its default system message, in place of an `earlier` one."""
+        if system and "ProbeSystem" not in self._probe([_SYSTEM, _QUESTION]):
+            raise ConfigError(
+                "The model's chat template has no place for a system prompt. Put it in objective.pattern."
+            )
+        new, old = map(self._default_system_source, (system, earlier))
+        return self._edit_sources(lambda source: new + source.replace(old, "", 1))
+
+    def _default_system_source(self, system: str | None) -> str:
+        if not system:
+            return ""
+        message = json.dumps(self._convert_message({"role": "system", "content": system}), ensure_ascii=False)
+        return (
+            "{% if messages[0]['role'] not in ['system', 'developer'] %}"
+            f"{{% set messages = [{message}] + messages %}}{{% endif %}}\n"
+        )
+
+    def _edit_sources(self, edit: Callable[..., str]) -> str | dict[str, str]:
+        sources = {name: edit(source) for name, source in self._sources.items()}
+        return sources if len(sources) > 1 else next(iter(sources.values()))
 
     # The form in which the template expects messages.
 

@@ -145,13 +145,14 @@ class Row:
         """Return an error that names this row's place."""
         return DataError(f"{self.place}: {problem}.")
 
-    @contextmanager
-    def naming_errors(self) -> Iterator[None]:
-        """Put this row's place before the message of any `DataError` in the block."""
-        try:
-            yield
-        except DataError as error:
-            raise self.error(str(error).rstrip(".")) from None
+
+@contextmanager
+def naming_place(place: str) -> Iterator[None]:
+    """Put a row's place before the message of any `DataError` in the block."""
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"{place}: {str(error).rstrip('.')}.") from None
 
 
 def as_list(value: Any) -> list[Any] | None:

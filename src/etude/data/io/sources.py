@@ -17,7 +17,7 @@ from etude.data.io.tables import is_table
 from etude.data.io.text_files import content_suffix, is_binary
 from etude.data.text.token_store import store_files
 from etude.errors import DataError, suggest
-from etude.utils.files import is_output_folder, value_digest
+from etude.utils.files import display_path, is_output_folder, value_digest
 from etude.utils.logging import logger
 
 
@@ -103,8 +103,21 @@ def list_files(pattern: str, key: str) -> list[Path]:
     if not matches:
         siblings = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
         hint = suggest(path.name, siblings)
-        raise DataError(f"{key}: nothing found at {pattern}. {hint if hint.endswith('?') else ''}".strip())
+        hint = hint if hint.endswith("?") and path.suffix else _point_to_hub(path, hint)
+        raise DataError(f"{key}: nothing found at {pattern}. {hint}".strip())
     return list(dict.fromkeys(files))
+
+
+def _point_to_hub(path: Path, suggestion: str) -> str:
+    """Return how to name a data set on the hub, after any near miss here, if the path could be one's name."""
+    name, hints = display_path(path.absolute()), [suggestion] if suggestion.endswith("?") else []
+    is_file_name = is_table(path) or content_suffix(path) in (".txt", ".md", ".bin", ".idx")
+    if re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not is_file_name:
+        name = name if "/" in name else f"OWNER/{name}"
+        hints.append(
+            f"A data set on the hub is named by its files, as in 'hf://datasets/{name}/**/train*.parquet'."
+        )
+    return " ".join(hints)
 
 
 def find_audio_files(pattern: str, key: str) -> tuple[tuple[Path, ...], bool]:

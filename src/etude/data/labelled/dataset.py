@@ -5,6 +5,8 @@ from abc import abstractmethod
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from heapq import nsmallest
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -35,7 +37,9 @@ from etude.data.splits import (
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import DataError
 from etude.utils.files import SPLIT_FILE, value_digest
+from etude.utils.formatting import format_count
 from etude.utils.logging import logger
+from etude.utils.rng import Stream
 
 Record = TypeVar("Record")
 Sources = dict[str, list[Record]]
@@ -66,7 +70,7 @@ class RowDataset(Dataset, Generic[Record]):
     def headline(self) -> str:
         train, valid, test = (sum(map(len, sources.values())) for sources in self.splits.values())
         tested = f", {test:,} for the test" if test else ""
-        return f"{train:,} rows to train on, {valid:,} for validation{tested}"
+        return f"{format_count(train, 'row')} to train on, {valid:,} for validation{tested}"
 
 
 class _Prepared(NamedTuple, Generic[Record]):
@@ -155,12 +159,22 @@ class RowDatasetBuilder(DatasetBuilder, Generic[Record]):
     @cached_property
     def _tables(self) -> list[list[Row]]:
         with logging_remarks():
-            files = (source.files for _, source in self._given)
-            tables = [load_rows(row for path in paths for row in self._read(path)) for paths in files]
+            tables = [load_rows(self._read_source(source)) for _, source in self._given]
         for (_, source), rows in zip(self._given, tables, strict=True):
             if not rows:
                 raise DataError(f"{source.path} holds no rows.")
         return tables
+
+    def _read_source(self, source: Source) -> Iterable[Row]:
+        """Read a source's rows, or draw `data.limit` of them: a sorted table begins with only one class."""
+        rows = (row for path in source.files for row in self._read(path))
+        if self._config.limit is None:
+            return rows
+        random = Stream(self._config.split_seed).fork("limit").generator()
+        drawn = nsmallest(self._config.limit, ((random.random(), at, row) for at, row in enumerate(rows)))
+        if len(drawn) == self._config.limit:
+            logger.info(f"Drew {len(drawn):,} rows of {source.name}, by data.limit")
+        return [row for _, _, row in sorted(drawn, key=itemgetter(1))]
 
     @cached_property
     def _prepared(self) -> _Prepared[Record]:

@@ -181,6 +181,11 @@ class TextDatasetBuilder(DatasetBuilder):
         if source.tokenized:
             if config.group_column and split == "train":
                 raise ConfigError(f"data.group_column needs a table, but {source.path} is a token store.")
+            if config.limit:
+                raise ConfigError(
+                    f"data.limit counts rows of text, but {source.path} is a token store, which needs no "
+                    "preparing. train.steps gives a quick trial."
+                )
             return TokenSource(source, self._workers)
         if isinstance(config.text_column, list):
             raise ConfigError("data.text_column names several columns, but this recipe reads one text a row.")
@@ -190,7 +195,7 @@ class TextDatasetBuilder(DatasetBuilder):
             config.documents,
             None if split == "train" and not config.train else config.encoding,  # the demo text is UTF-8
         )
-        return TextSource(source, options, self._workers)
+        return TextSource(source, options, self._workers, config.limit)
 
     @cached_property
     def _split_folder(self) -> Path:

@@ -68,6 +68,20 @@ def read_pieces(paths: Iterable[Path], options: ReadOptions, section: Section = 
                 yield from _text_pieces(iter(partial(read, PIECE_CHARS), ""), options.documents)
 
 
+def read_first_rows(paths: Iterable[Path], options: ReadOptions, limit: int) -> Iterator[TextPiece]:
+    """Yield the first `limit` documents of these files. In a file that is one document, each line counts."""
+    for path in paths:
+        counts_lines = options.documents == "file" and not is_table(path)
+        for piece in read_pieces([path], options):
+            lines = piece.text.split("\n") if counts_lines else [piece.text]
+            if len(lines) > limit:
+                piece = piece._replace(text="\n".join(lines[:limit]) + "\n", last=True)
+            yield piece
+            limit -= len(lines) - 1 + (piece.last and bool(lines[-1]))
+            if limit <= 0:
+                return
+
+
 def read_with_offsets(path: Path, sections: int, offsets: list[TextOffset]) -> Iterator[TextPiece]:
     """Yield a file as one document, and add to `offsets` the first piece of each later section."""
     begun: list[tuple[int, int]] = []  # sections that no piece has started in yet, and their positions

@@ -28,6 +28,7 @@ from etude.data.text.pieces import (
     TextOffset,
     TextPiece,
     assign_splits,
+    read_first_rows,
     read_from_offset,
     read_pieces,
     read_with_offsets,
@@ -93,17 +94,25 @@ class TextPart:
     changes: ChangeDetector
     section: Section = WHOLE
     sections: int = 1  # more for a large file that is one document
+    limit: int | None = None  # the rows to read, if not all
 
     @cached_property
     def key(self) -> str:
-        return value_digest([self.contents, asdict(self.options), self.section, self.sections])
+        limit = [self.limit] if self.limit else []
+        return value_digest([self.contents, asdict(self.options), self.section, self.sections, *limit])
+
+    def pieces(self) -> Iterator[TextPiece]:
+        """Return the pieces of all its documents."""
+        if self.limit:
+            return read_first_rows(self.paths, self.options, self.limit)
+        return read_pieces(self.paths, self.options, self.section)
 
     def survey(self, folder: Path) -> None:
         offsets: list[TextOffset] = []
         if self.sections > 1:
             pieces = read_with_offsets(self.paths[0], self.sections, offsets)
         else:
-            pieces = read_pieces(self.paths, self.options, self.section)
+            pieces = self.pieces()
         with self.changes.unchanged(), collect_remarks() as remarks, (folder / DOCUMENTS).open("wb") as file:
             sizes = self._list_documents(pieces, file)
         indices = {path: index for index, path in enumerate(self.paths)}  # the files may move
@@ -188,7 +197,7 @@ class TextShard:
     def pieces(self, beyond: int = 0) -> Iterator[TextPiece]:
         """Return its pieces, and up to `beyond` more characters of a document that goes on."""
         if self.part.sections == 1:
-            return read_pieces(self.part.paths, self.part.options, self.part.section)
+            return self.part.pieces()
         pieces = read_from_offset(self.part.paths[0], self.part.sections, self.start)
         return _take_characters(pieces, self.length + beyond)
 

@@ -109,9 +109,13 @@ class SurveyedSource(ABC, Generic[PartT, ShardT]):
 class TextSource(SurveyedSource[TextPart, TextShard]):
     """A source of raw text."""
 
-    def __init__(self, source: Source, options: ReadOptions, workers: Workers) -> None:
-        parts = divide_into_parts(source.files, source.contents, options, source.changes)
-        super().__init__(source, list(parts), workers)
+    def __init__(self, source: Source, options: ReadOptions, workers: Workers, limit: int | None) -> None:
+        files, contents, changes = source.files, source.contents, source.changes
+        if limit:  # rows are counted from the start, so one worker reads them all
+            parts = [TextPart(files, contents, changes.size(files[0]), options, changes, limit=limit)]
+        else:
+            parts = list(divide_into_parts(files, contents, options, changes))
+        super().__init__(source, parts, workers)
 
     @property
     def bytes(self) -> int:

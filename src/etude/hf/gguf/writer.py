@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from etude.data.text.tokenizer import Tokenizer
-from etude.errors import InputError, ModelError
+from etude.errors import ModelError
 from etude.hf.convert import export_config
 from etude.hf.gguf import MODEL_FILE, Metadata, refusal
 from etude.hf.gguf.architectures import Graph
@@ -46,12 +45,6 @@ class Embedding:
 
     pooling: str
     max_tokens: int
-
-
-def check_gguf_extra() -> None:
-    """Raise an `InputError` unless the `gguf` package is installed."""
-    if find_spec("gguf") is None:
-        raise InputError("GGUF needs an extra: pip install 'etude[gguf]'.")
 
 
 def write_gguf(

@@ -33,7 +33,6 @@ _OLDER_ROTARY_FIELDS = ("rope_theta", "rope_scaling", "rope_local_base_freq")
 _ALLOWED: dict[str, tuple[Any, ...]] = {
     "peft_type": ("LORA",),
     "init_lora_weights": (None, *_PLAIN_INITS),
-    "revision": (None, "main"),
 }
 
 
@@ -42,6 +41,7 @@ class PeftConfig:
     """The fields of `peft`'s `LoraConfig` that Etude implements, with its defaults."""
 
     base_model_name_or_path: str | None = None
+    revision: str | None = None  # of the base, on the hub
     task_type: (
         Literal["CAUSAL_LM", "SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS", "SEQ_2_SEQ_LM", "FEATURE_EXTRACTION"]
         | None

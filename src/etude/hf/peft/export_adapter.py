@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from etude.config.fields import split_revision
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ModelError
 from etude.hf.convert import export_config, export_tensors, modules_by_hf_name
@@ -64,10 +65,11 @@ def write_lora(
         tensors[name + ROWS] = rows
     write_tensors(folder / _WEIGHTS, {PREFIX + name: t._replace(dtype=dtype) for name, t in tensors.items()})
     stacks = [name for name, target in targets.items() if target.is_stack]
+    base, revision = (lora.base, None) if Path(lora.base).is_absolute() else split_revision(lora.base)
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": _TASK_TYPES.get(network.kind),
-        _BASE_FIELD: _portable_base_name(lora.base),
+        _BASE_FIELD: _portable_base_name(base),
         "r": lora.rank,
         "lora_alpha": lora.alpha,
         "lora_dropout": 0.0 if stacks else lora.dropout,  # `peft` refuses any beside experts
@@ -76,6 +78,8 @@ def write_lora(
         "fan_in_fan_out": not stacks and _has_transposed_layers(network, targets),
         "inference_mode": True,
     }
+    if revision:
+        config["revision"] = revision
     if lora.rslora:
         config["use_rslora"] = True
     if lora.sizes:

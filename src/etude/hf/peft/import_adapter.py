@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from etude.config.fields import join_revision
 from etude.config.settings import validate_stored
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ModelError, error_context
@@ -154,6 +155,8 @@ class AdapterModel(ConvertedModel):
         name, field = self._peft.base_model_name_or_path, f"base_model_name_or_path in its {ADAPTER_CONFIG}"
         if not name:
             raise ModelError(f"{self.name} is an adapter that names no base model. Set {field}.")
+        if not expand_user(name).exists():
+            name = join_revision(name, self._peft.revision)
         try:
             base = self.find_base(str(expand_user(name)) if name.startswith("~") else name)
             if isinstance(base, AdapterModel):

@@ -24,13 +24,14 @@ from etude.data.chat.messages import Conversation
 from etude.data.chat.preferences import PreferenceDatasetBuilder, PreferenceRecord
 from etude.data.collate import ScoredInputs
 from etude.data.io.cache import Cache
+from etude.data.io.rows import naming_place
 from etude.data.sampler import Splits
 from etude.errors import ConfigError
 from etude.model.lora import base_parameters, without_lora
 from etude.objectives.align.base import AlignObjective, token_log_probs
 from etude.objectives.base import Batch, Output, Precision, Tensors
 from etude.objectives.finetune.base import count_truncated, truncation_metrics
-from etude.objectives.finetune.chat import ChatOptions, naming_row, with_progress
+from etude.objectives.finetune.chat import ChatOptions, with_progress
 from etude.objectives.finetune.instruct import Example
 from etude.objectives.illustration import Illustration, Piece, decoded
 from etude.objectives.setup import Setup
@@ -83,7 +84,7 @@ class Dpo(AlignObjective[PreferenceRecord, Pair, PairBatch]):
     """Trains a language model to prefer the chosen answers more than it did at the start."""
 
     Files = PreferenceDatasetBuilder
-    fixed_options = ("loss", "chat", "extra_column")
+    fixed_options = (*AlignObjective.fixed_options, "loss", "chat", "extra_column")
     fixed_data = True
     lr_factors = 0.1, 1.5  # with more, the chosen answers lose their probability too
     baseline_name = "preferring the longer answer"
@@ -134,7 +135,7 @@ class Dpo(AlignObjective[PreferenceRecord, Pair, PairBatch]):
         """Encode each row as a pair, unless its answers do not differ within `data.seq_len`."""
         first, limit, left_out = len(self._pairs), self.setup.seq_len + 1, list[str]()
         for record in with_progress(records):
-            with naming_row(record):
+            with naming_place(record.place):
                 chosen, rejected = (self._encode(each, limit) for each in record.conversations)
             if chosen and rejected and _describe(chosen) != _describe(rejected):
                 self._pairs.append(Pair((chosen, rejected), len(self._pairs), longer_answer_wins(record)))

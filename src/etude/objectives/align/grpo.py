@@ -22,10 +22,11 @@ from etude.config.fields import Count, NonNegative, Positive
 from etude.config.rewards import REWARD_KEY, Rewards
 from etude.config.schema import Config
 from etude.config.settings import Settings, build_options
-from etude.data.chat.dataset import prompt_to_json
+from etude.data.chat.given_prompts import prompt_to_json
 from etude.data.chat.prompts import PromptDatasetBuilder, PromptRecord
 from etude.data.chat.replies import ReplyDecoder
 from etude.data.collate import ScoredInputs
+from etude.data.io.rows import naming_place
 from etude.data.labelled.dataset import RowDataset
 from etude.data.sampler import Derived, Splits
 from etude.errors import ConfigError
@@ -51,7 +52,7 @@ from etude.objectives.align.groups import (
 )
 from etude.objectives.align.reward_functions import RewardFunction, build_reward, choose_rewards
 from etude.objectives.base import Batch, Output, Rollout, Tensors
-from etude.objectives.finetune.chat import ChatOptions, naming_row, with_progress
+from etude.objectives.finetune.chat import ChatOptions, with_progress
 from etude.objectives.illustration import Illustration, Piece, decoded
 from etude.objectives.setup import Setup
 from etude.tasks.base import in_row_order, map_by_length
@@ -82,7 +83,7 @@ class Grpo(AlignObjective[PromptRecord, Any, GroupBatch]):
     """Trains a language model on the rewards that its own answers get."""
 
     Files = PromptDatasetBuilder
-    fixed_options = ("group_size",)
+    fixed_options = (*AlignObjective.fixed_options, "group_size")
     lr_factors = 0.4, 4.0
     default_steps = 600  # in most groups all answers get the same reward, so a step teaches little
     min_epochs = 1
@@ -148,7 +149,7 @@ class Grpo(AlignObjective[PromptRecord, Any, GroupBatch]):
         """Encode each prompt that leaves room for an answer, and check that the rewards can score it."""
         prompts, too_long, limit = [], list[str](), self.setup.seq_len
         for record in with_progress(records):
-            with naming_row(record):
+            with naming_place(record.place):
                 ids = self.encoder.prompt(record.conversation)
                 for reward in self._rewards:
                     reward.check(record)

@@ -19,6 +19,7 @@ from torch import Tensor
 from etude.data.chat.template import TUNED_ON_CHAT
 from etude.data.chat.whole import WholeEncoder
 from etude.data.collate import collate_rows
+from etude.data.io.rows import naming_place
 from etude.data.labelled.dataset import RowDatasetBuilder
 from etude.data.sampler import Splits
 from etude.data.text.encode import EncodedText
@@ -29,7 +30,7 @@ from etude.model.prefixes import share_prefixes
 from etude.objectives.align.base import AlignObjective
 from etude.objectives.base import Batch, Output, Tensors
 from etude.objectives.finetune.base import HeadObjective, count_truncated
-from etude.objectives.finetune.chat import ChatOptions, naming_row, with_progress
+from etude.objectives.finetune.chat import ChatOptions, with_progress
 from etude.objectives.illustration import Illustration, Piece, decoded
 from etude.objectives.setup import Setup
 from etude.tasks.metrics import accuracy_tally
@@ -85,7 +86,7 @@ class Reward(
     baseline_name = "preferring the longer answer"
     declared_metrics = (*HeadObjective.declared_metrics, Metric("margin", "neither"))
     progress_metrics = ("loss", "accuracy")
-    fixed_options = ("margin_column",)
+    fixed_options = (*AlignObjective.fixed_options, "margin_column")
 
     class Options(ChatOptions):
         center_weight: NonNegativeFloat = 0.0
@@ -102,6 +103,7 @@ class Reward(
     @classmethod
     def adopt_model_settings(cls, saved: SavedModel, files: RowDatasetBuilder[Any]) -> None:
         """Keep a reward model's own pad token, which decides at which token its head reads a row."""
+        super().adopt_model_settings(saved, files)
         assert isinstance(files, RewardDatasetBuilder)
         task = read_task_config(saved.config())
         files.pad_id = read_pad_id(saved.config()) if task and task.yes_or_no else None
@@ -122,7 +124,7 @@ class Reward(
         chats = bool(tokenizer.settings.get(TUNED_ON_CHAT))  # an encoder reads even messages without one
         encoder, examples = WholeEncoder(tokenizer, causal, chats, limit, tokenizer.special_id("pad")), []
         for record in with_progress(records):
-            with naming_row(record):
+            with naming_place(record.place):
                 chosen, rejected = map(encoder.encode, record.conversations)
             example = Example(chosen, rejected, record.margin, longer_answer_wins(record))
             if causal and example.truncated:

@@ -15,16 +15,16 @@ from torch import Tensor, nn
 
 from etude.config import user_code
 from etude.config.rewards import BUILT_IN_REWARDS, REWARD_KEY, RewardConfig
-from etude.data.chat.dataset import prompt_to_json
+from etude.data.chat.given_prompts import prompt_to_json
 from etude.data.chat.prompts import PromptRecord
 from etude.data.chat.replies import ReplyDecoder
 from etude.data.chat.whole import needs_template
+from etude.data.io.rows import naming_place
 from etude.data.labelled.dataset import RowDataset
 from etude.data.text.encode import EncodedText
 from etude.errors import ConfigError, DataError, first_line, suggest
 from etude.inference.precision import autocast_passes
 from etude.objectives.align.groups import Answer
-from etude.objectives.finetune.chat import naming_row
 from etude.objectives.setup import Setup
 from etude.tasks.base import in_row_order
 from etude.tasks.numbers import are_mostly_numbers, final_number, is_bare_number, stated_number
@@ -159,7 +159,7 @@ class _RewardModel(RewardFunction):
         records, encoded = [answer.prompt.record for answer in answers], []
         for record, answer in zip(records, answers, strict=True):
             text = self._decoder.decode(answer.ids).answer if self._decoder else answer.text
-            with naming_row(record):
+            with naming_place(record.place):
                 encoded.append(self._encode(record, text))
         with autocast_passes(self.network, dtype):
             scores = self._scorer.score(encoded)

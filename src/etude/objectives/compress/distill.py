@@ -345,7 +345,7 @@ class DistillClassify(Distill, Classify):
 
     def _compare(self, batch: ClassBatch, outputs: HeadOutput, teacher_logits: Logits | None) -> Output:
         scores, temperature = label_scores(outputs.values.float(), self.model.task), self.options.temperature
-        output = self.judged(scores, batch)
+        output = self.judged(scores, batch)._replace(answers=self._answers(scores, batch))
         if teacher_logits is None:
             return output._replace(terms={"task_loss": output.terms["loss"]})
         targets = teacher_logits(slice(None))

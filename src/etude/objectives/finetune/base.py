@@ -165,7 +165,12 @@ class HeadObjective(TaskObjective[Record, Example, BatchT]):
     """An objective that trains the head of a registered `task`, which gives its reader and its metrics."""
 
     task: ClassVar[Task]
+    predicts_for_metrics: ClassVar[bool] = False  # whether it `predicts` only for the sake of `eval.metrics`
     model: TaskNetwork
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.predicts = self.predicts or (self.predicts_for_metrics and bool(setup.config.eval.metrics))
 
     @classmethod
     def open_data(cls, config: Config) -> RowDatasetBuilder[Any]:

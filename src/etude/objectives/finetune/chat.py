@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import suppress
 from functools import cached_property
 from heapq import nlargest
 from typing import Any, ClassVar, TypeVar
@@ -10,10 +10,12 @@ from typing import Any, ClassVar, TypeVar
 from etude.config.schema import Config, ObjectiveConfig
 from etude.config.settings import Settings
 from etude.data.chat.answers import AnswerEncoder
-from etude.data.chat.dataset import ChatRecord
+from etude.data.chat.dataset import ChatRecord, ConversationBuilder
+from etude.data.chat.prompt_format import PromptFormat
 from etude.data.chat.template import TUNED_ON_CHAT
-from etude.data.labelled.dataset import RowDataset
-from etude.errors import DataError
+from etude.data.labelled.dataset import RowDataset, RowDatasetBuilder
+from etude.errors import ModelError
+from etude.hf.import_model import SavedModel
 from etude.model.config import TransformerConfig
 from etude.objectives.base import BatchT
 from etude.objectives.finetune.base import Example, TaskObjective
@@ -36,6 +38,11 @@ class ChatOptions(ObjectiveConfig):
     extra_column: list[str] | None = None
     """The other columns that belong to a row's conversation. Default: whichever the table has of system,
     history, tools, documents, reasoning and chat_template_kwargs."""
+    pattern: str | None = None
+    """How a row's columns make its prompt, as in 'Summarise: {dialogue}'. The model remembers it. Default:
+    the starting model's, if the table has its columns."""
+    system: str | None = None
+    """The system prompt of each row that has none. The model remembers it. Default: the starting model's."""
 
 
 class ChatObjective(TaskObjective[Record, Example, BatchT]):
@@ -46,6 +53,14 @@ class ChatObjective(TaskObjective[Record, Example, BatchT]):
     default_batch_size = 8
     default_steps = 100
     prepares = True  # so that `etude prepare` checks the rows against the template
+    fixed_options: ClassVar[tuple[str, ...]] = ("pattern", "system")
+
+    @classmethod
+    def adopt_model_settings(cls, saved: SavedModel, files: RowDatasetBuilder[Any]) -> None:
+        """Offer the rows the pattern and the system prompt that the starting model remembers."""
+        assert isinstance(files, ConversationBuilder)
+        with suppress(ModelError):  # a folder of weights alone
+            files.model_format = PromptFormat.of(saved.tokenizer())
 
     @classmethod
     def length_defaults(
@@ -77,15 +92,6 @@ class ChatObjective(TaskObjective[Record, Example, BatchT]):
     def shares_prefixes(self) -> bool:
         """Whether a batch may hold once what its rows begin with. A compiled block has no kernel for that."""
         return self.model.capabilities.shared_prefixes and not self.setup.config.train.compile
-
-
-@contextmanager
-def naming_row(record: ChatRecord) -> Iterator[None]:
-    """Put the row's place before the message of any `DataError` in the block."""
-    try:
-        yield
-    except DataError as error:
-        raise DataError(f"{record.place}: {str(error).rstrip('.')}.") from None
 
 
 def with_progress(records: Sequence[Record]) -> Iterator[Record]:

@@ -21,6 +21,7 @@ from etude.objectives.base import Batch, Output, Tensors
 from etude.objectives.finetune.base import HeadObjective, count_truncated
 from etude.objectives.illustration import Illustration, Piece, decoded
 from etude.objectives.setup import Setup
+from etude.tasks.base import Answer
 from etude.tasks.choice import MULTIPLE_CHOICE, Question
 from etude.tasks.metrics import accuracy_tally, chance_tally
 from etude.utils.rng import Stream
@@ -59,6 +60,7 @@ class Choice(HeadObjective[Question, Example, ChoiceBatch]):
 
     task = MULTIPLE_CHOICE
     default_batch_size = 16
+    predicts_for_metrics = True
     best_by = "accuracy"
     baseline_name = "guessing"
 
@@ -99,7 +101,16 @@ class Choice(HeadObjective[Question, Example, ChoiceBatch]):
         scores = absent.index_copy(0, batch.slots, scores).view(-1, batch.max_choices)
         loss = F.cross_entropy(scores, batch.answers, reduction="sum")
         right = accuracy_tally(scores.argmax(dim=1) == batch.answers)
-        return Output({"loss": loss}, {"right": right, "truncated": batch.truncated})
+        answers = self._answers(scores, batch) if self.predicts and not self.training else []
+        return Output({"loss": loss}, {"right": right, "truncated": batch.truncated}, answers=answers)
+
+    def _answers(self, scores: Tensor, batch: ChoiceBatch) -> list[Answer]:
+        """Return each question's right and chosen choice, counted from 0, and the choices' probabilities."""
+        rows = (row[row != -torch.inf] for row in scores.cpu())
+        return [
+            {"label": label, "prediction": int(row.argmax()), "probabilities": row.softmax(0).tolist()}
+            for label, row in zip(batch.answers.tolist(), rows, strict=True)
+        ]
 
     def baseline_output(self, batch: ChoiceBatch) -> Output:
         """Score a uniform guess among each question's choices."""

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -38,7 +39,8 @@ from etude.objectives.base import Batch, Output, Tensors
 from etude.objectives.finetune.base import HeadObjective, Sized, count_truncated, reads_audio
 from etude.objectives.illustration import Illustration, Piece, decoded
 from etude.objectives.setup import Setup
-from etude.tasks.classification import TEXT_CLASSIFICATION, LabelledText
+from etude.tasks.base import Answer
+from etude.tasks.classification import TEXT_CLASSIFICATION, LabelledText, class_answers
 from etude.tasks.metrics import baseline_tallies, choose_thresholds, class_details, class_tallies
 from etude.utils.logging import logger
 from etude.utils.rng import Stream
@@ -72,6 +74,7 @@ class Example(NamedTuple):
 
     encoded: EncodedText
     target: Target
+    texts: Sequence[str] = ()
 
     @property
     def tokens(self) -> int:
@@ -92,12 +95,14 @@ class ClassBatch(Batch):
     targets: Tensor  # [rows], or for several labels [rows, labels]
     weights: Tensor  # [labels]
     truncated: Tensor
+    texts: Sequence[Sequence[str]] = ()  # of each row: one, two, or for a recording none
 
 
 class ClassifyBase(HeadObjective[RecordT, ExampleT, ClassBatch]):
     """The loss, metrics and defaults of a classifier. A subclass turns its text or audio into `inputs`."""
 
     fixed_options: ClassVar[tuple[str, ...]] = ("one_logit", "threshold")
+    predicts_for_metrics = True
     best_by = "macro_f1"  # for a regression, the loss
     baseline_name = "guessing from the labels' frequencies"
 
@@ -226,10 +231,30 @@ class ClassifyBase(HeadObjective[RecordT, ExampleT, ClassBatch]):
             targets=torch.from_numpy(targets),
             weights=self.weights,
             truncated=count_truncated(examples),
+            texts=[getattr(example, "texts", ()) for example in examples] if self.predicts else (),
         )
 
     def forward(self, batch: ClassBatch, carried: Tensors) -> Output:
-        return self.judged(self.model.scores(batch.inputs).float(), batch)
+        scores = self.model.scores(batch.inputs).float()
+        return self.judged(scores, batch)._replace(answers=self._answers(scores, batch))
+
+    def _answers(self, scores: Tensor, batch: ClassBatch) -> list[Answer]:
+        """Return each held-out row's `label` with what `etude predict` would add, if the run wants them."""
+        if self.training or not self.predicts:
+            return []
+        scores, targets, task = scores.cpu(), batch.targets.cpu(), self.model.task
+        if self.problem == "regression":
+            scores, labels = scores * self.scale + self.shift, (targets * self.scale + self.shift).tolist()
+        elif self.problem == "multi_label":
+            task = replace(task, thresholds=tuple(self.thresholds.double().sigmoid().tolist()))
+            labels = [list(compress(self.labels, row)) for row in targets.tolist()]
+        else:
+            labels = [self.labels[index] for index in targets.tolist()]
+        each = zip(batch.texts, labels, class_answers(scores, task), strict=True)
+        return [
+            dict(zip(("text", "text_pair"), texts, strict=False)) | {"label": label} | answer
+            for texts, label, answer in each
+        ]
 
     def judged(self, scores: Tensor, batch: ClassBatch) -> Output:
         """Return the loss and tallies for `scores` of [rows, labels]. Override this for another loss."""
@@ -297,7 +322,9 @@ class Classify(ClassifyBase[LabelledText, Example]):
 
     def examples(self, records: Sequence[LabelledText], training: bool) -> list[Example]:
         encoded = encode_texts(self.tokenizer, [record.texts for record in records], self.setup.seq_len)
-        return [Example(row, record.target) for row, record in zip(encoded, records, strict=True)]
+        return [
+            Example(row, record.target, record.texts) for row, record in zip(encoded, records, strict=True)
+        ]
 
     def inputs(self, examples: Sequence[Example], streams: Sequence[Stream]) -> ModelInput:
         return collate_rows([example.encoded for example in examples], self.setup.architecture.causal)

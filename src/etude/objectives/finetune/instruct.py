@@ -20,6 +20,7 @@ from etude.data.chat.dataset import ChatDatasetBuilder, ChatRecord
 from etude.data.chat.encode import EncodedChat
 from etude.data.chat.template import TUNED_ON_CHAT, ChatTemplate
 from etude.data.collate import ScoredInputs
+from etude.data.io.rows import naming_place
 from etude.data.sampler import Splits
 from etude.data.text.masking import InfillTokens
 from etude.data.text.tokenizer import Tokenizer
@@ -30,7 +31,7 @@ from etude.hf.pretrained import Pretrained
 from etude.model.networks import CausalLM, InfillingLM
 from etude.objectives.base import Batch, Output, Tensors
 from etude.objectives.finetune.base import count_truncated, truncation_metrics
-from etude.objectives.finetune.chat import ChatObjective, naming_row, with_progress
+from etude.objectives.finetune.chat import ChatObjective, with_progress
 from etude.objectives.illustration import Illustration, scored_pieces
 from etude.objectives.setup import Setup, Unigram
 from etude.utils.logging import logger
@@ -114,7 +115,7 @@ class Instruct(ChatObjective[ChatRecord, Example, InstructBatch]):
         unknown = self.tokenizer.special_id("unk")
         unknown = None if unknown in self.tokenizer.stop_ids + self.tokenizer.affixes[0] else unknown
         for record in with_progress(records):
-            with naming_row(record):
+            with naming_place(record.place):
                 sequences, answers = encoded = self.encoder.encode(record.conversation, limit)
             examples += Example.cut(encoded, len(record.conversation.answers), limit)
             left_out = len(record.conversation.answers) - answers

@@ -16,12 +16,13 @@ from torch import Tensor
 
 from etude.config.schema import ObjectiveConfig
 from etude.data.collate import collate_rows
-from etude.data.labelled.conll import OUTSIDE, are_entity_tags, entity_type, spans_to_tags
+from etude.data.labelled.conll import OUTSIDE, are_entity_tags, entity_type, spans_to_tags, tags_to_spans
 from etude.model.backbone import ModelInput
 from etude.objectives.base import Batch, Output, Tensors
 from etude.objectives.finetune.base import HeadObjective
 from etude.objectives.illustration import Illustration, labelled_pieces
 from etude.objectives.setup import Setup
+from etude.tasks.base import Answer
 from etude.tasks.metrics import class_details, stack_tallies
 from etude.tasks.tagging import (
     TOKEN_CLASSIFICATION,
@@ -69,6 +70,7 @@ class Tag(HeadObjective[TaggedText, Example, TagBatch]):
     task = TOKEN_CLASSIFICATION
     default_batch_size = 16
     default_steps = 1000
+    predicts_for_metrics = True
     best_by = "f1"
     baseline_name = "always giving the commonest tag"
 
@@ -117,7 +119,9 @@ class Tag(HeadObjective[TaggedText, Example, TagBatch]):
         )
 
     def forward(self, batch: TagBatch, carried: Tensors) -> Output:
-        return self._to_output(self.model.scores(batch.inputs).float(), batch)
+        scores = self.model.scores(batch.inputs).float()
+        answers = self._answers(scores, batch.examples) if self.predicts and not self.training else []
+        return self._to_output(scores, batch)._replace(answers=answers)
 
     def baseline_output(self, batch: TagBatch) -> Output:
         """Score a predictor that gives every word the training data's tag frequencies."""
@@ -134,12 +138,27 @@ class Tag(HeadObjective[TaggedText, Example, TagBatch]):
         loss = F.cross_entropy(scores, batch.targets, ignore_index=_UNTAGGED, reduction="sum")
         return Output({"loss": loss}, {} if self.training else self._tallies(scores, batch.examples))
 
-    def _tallies(self, scores: Tensor, examples: Sequence[Example]) -> Tensors:
+    def _predict_tags(self, scores: Tensor, examples: Sequence[Example]) -> list[list[str]]:
         chosen = scores.argmax(dim=1).cpu().split([len(example.labels) for example in examples])
-        row_tallies = []
-        for example, labels in zip(examples, chosen, strict=True):
-            tags = word_tags(example.text, labels.tolist(), self.labels)
-            row_tallies.append(entity_tallies(example.row, example.text.words, tags, self.types))
+        each = zip(examples, chosen, strict=True)
+        return [word_tags(example.text, labels.tolist(), self.labels) for example, labels in each]
+
+    def _answers(self, scores: Tensor, examples: Sequence[Example]) -> list[Answer]:
+        """Return each row's text, with its true and its predicted spans."""
+        return [
+            {
+                "text": example.row.text,
+                "label": [span._asdict() for span in example.row.spans],
+                "prediction": [span._asdict() for span in tags_to_spans(tags, example.text.words)],
+            }
+            for example, tags in zip(examples, self._predict_tags(scores, examples), strict=True)
+        ]
+
+    def _tallies(self, scores: Tensor, examples: Sequence[Example]) -> Tensors:
+        row_tallies = [
+            entity_tallies(example.row, example.text.words, tags, self.types)
+            for example, tags in zip(examples, self._predict_tags(scores, examples), strict=True)
+        ]
         return {name: rows.sum(dim=0).to(scores.device) for name, rows in stack_tallies(row_tallies).items()}
 
     def metrics(self, means: Mapping[str, float], tallies: Tensors) -> dict[str, float]:

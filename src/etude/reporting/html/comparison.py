@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -39,6 +39,7 @@ _READING_KEYS = (
     "data.audio_column",
     "data.documents",
     "data.encoding",
+    "data.limit",
 )
 _SPLITTING_KEYS = ("data.split_seed", "data.group_column")
 _TOKENIZER_FREE = ("bits_per_byte",)
@@ -60,11 +61,11 @@ _MOST_HINTS, _LONGEST_HINT = 3, 32
 class ScoreBasis(NamedTuple):
     """What a run's scores rest on. None stands for something that has no bearing on them."""
 
-    valid: str
+    valid: str | None
     test: str | None
     tokenizer: str | None
     masking: str | None
-    objective: str
+    objective: str | None
 
     @classmethod
     def from_run(cls, run: StoredRun) -> "ScoreBasis":
@@ -81,15 +82,21 @@ class ScoreBasis(NamedTuple):
             value_digest(options),
         )
 
-    def for_metric(self, key: str) -> tuple[str | None, ...]:
-        """Return the parts that bear on a metric. Runs that agree in them can be ranked by it."""
+    def for_metric(self, key: str) -> "ScoreBasis":
+        """Return only the parts that bear on a metric. Runs that agree in them can be ranked by it."""
         split, name = key.partition("/")[0], key.rpartition("/")[2]
-        return (
-            self.test if split == "test" else self.valid,
+        return ScoreBasis(
+            None if split == "test" else self.valid,
+            self.test if split == "test" else None,
             None if name in _TOKENIZER_FREE else self.tokenizer,
             self.masking,
             self.objective if name == "loss" else None,
         )
+
+    def explain_difference(self, other: "ScoreBasis", key: str) -> str | None:
+        """Return why two runs cannot be ranked by a metric, or None if they can."""
+        parts = zip(self._fields, self.for_metric(key), other.for_metric(key), strict=True)
+        return next((_CAVEATS[field] for field, ours, theirs in parts if ours != theirs), None)
 
 
 @dataclass(eq=False)
@@ -143,6 +150,11 @@ class Difference(NamedTuple):
 
 def comparison_page(runs: Sequence[StoredRun], left_out: Sequence[str] = ()) -> str:
     """Return the page's HTML. `left_out` has the reasons why other runs could not be read."""
+    return render("comparison.html", **comparison_values(runs, left_out))
+
+
+def comparison_values(runs: Sequence[StoredRun], left_out: Sequence[str] = ()) -> dict[str, Any]:
+    """Return all that the template of a comparison shows."""
     names = PagePaths(runs)
     compared = [
         ComparedRun(
@@ -167,20 +179,19 @@ def comparison_page(runs: Sequence[StoredRun], left_out: Sequence[str] = ()) -> 
         entry.number, entry.hint = number, _hint(entry, settings)
     scores = {key: (_title(key), _better(_direction(compared, key)), own) for key, own in rankings.items()}
     main, others = _curves(compared)
-    return render(
-        "comparison.html",
-        compared=compared,
-        left_out=list(map(names.shorten, left_out)),
-        caveats=_caveats(compared),
-        lead=lead and (_title(lead), lead),
-        scores=[scores[key] for key in leading],
-        more_scores=[scores[key] for key in scores if key not in leading],
-        main=main,
-        curves=others,
-        differences=[each for each in settings if each.key not in FREE_KEYS],
-        free=[each for each in settings if each.key in FREE_KEYS],
-        versions=_differences({own: own.run.versions for own in compared}),
-    )
+    return {
+        "compared": compared,
+        "left_out": list(map(names.shorten, left_out)),
+        "caveats": _caveats(compared),
+        "lead": lead and (_title(lead), lead),
+        "scores": [scores[key] for key in leading],
+        "more_scores": [scores[key] for key in scores if key not in leading],
+        "main": main,
+        "curves": others,
+        "differences": [each for each in settings if each.key not in FREE_KEYS],
+        "free": [each for each in settings if each.key in FREE_KEYS],
+        "versions": _differences({own: own.run.versions for own in compared}),
+    }
 
 
 def _distinct_names(paths: Sequence[Path]) -> list[str]:

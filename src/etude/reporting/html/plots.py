@@ -88,6 +88,7 @@ def plot(
     span: Sequence[float] = (),
     log: bool | None = None,
     from_zero: bool = False,
+    x_axis: "Axis | None" = None,
 ) -> Plot | None:
     """Lay out a plot whose x axis covers `span` too. Return None if it is empty, or cannot be `log`."""
     ys = [y for line in lines for _, y in line.points if not math.isnan(y)]
@@ -97,7 +98,7 @@ def plot(
     if log is None:
         log = not from_zero and low > 0 and high > _WILD * median(ys)
     xs = [*span, *(x for line in lines for x, _ in line.points)]
-    x_axis = Axis(min(xs), max(xs), whole=x_title in ("step", "tokens"))
+    x_axis = x_axis or Axis(min(xs), max(xs), whole=x_title in ("step", "tokens"))
     y_axis = Axis(min(low, 0) if from_zero else low, high, _MARGIN, log)
     lines = [line for line in lines if line.points]
     legend, rules = {line.name: line.style for line in lines if line.name}, dict[str, set[str]]()

@@ -1,0 +1,1 @@
+"""`etude sweep`: trying settings as ordinary runs. Start reading at `Sweeper.run`, in `sweeper.py`."""

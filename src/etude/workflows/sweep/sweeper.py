@@ -1,0 +1,200 @@
+"""The course of a sweep: drawing trials, stopping the poor ones by successive halving, and testing the best.
+
+All the trials of a round train up to a rung, a fraction of their length, and pause there. The best third go
+on to the next rung, and at last to their end. A trial waits for the others at each rung, so no decision
+depends on the clock, on the number of devices, or on where a sweep was killed.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+from etude.config.recipes import Recipe
+from etude.config.search_space import first_values
+from etude.errors import ConfigError, DivergedError, EtudeError, OutOfMemoryError, PausedEarly
+from etude.reporting.html.comparison import ScoreBasis
+from etude.reporting.stored_run import StoredRun
+from etude.reporting.sweep_results import SweepResults, describe_settings
+from etude.reporting.wording import format_score, to_title
+from etude.runs.sweep_folder import DEFAULTS, SweepFolder, SweepRecord, Trial
+from etude.utils.logging import logger, reword
+from etude.utils.urls import split_url
+from etude.workflows.sweep.runner import Runner
+from etude.workflows.sweep.sampling import draw_settings
+
+_RUNGS = (0.2, 0.5)  # each is the next validation from this fraction of a run
+_REDUCTION, _FEWEST_KEPT = 3, 2  # one trial in so many passes a rung, but at least so many
+_ROUND_SIZE = 16  # enough to halve twice, and to give the next round something to learn from
+# A run without these would be another kind of run, so the defaults take their first values.
+_KEYS_WITHOUT_DEFAULT = ("model.pretrained", "model.lora.rank", "data.train", "objective.teacher")
+# These errors come of a trial's own settings. Any other, such as a missing file, ends the sweep.
+_TRIAL_ERRORS = (ConfigError, DivergedError, OutOfMemoryError)
+
+
+class Sweeper:
+    """Takes a sweep from wherever its record stands to its end. `shown` are the warnings given so far."""
+
+    def __init__(
+        self, recipe: Recipe, folder: SweepFolder, record: SweepRecord, runner: Runner, shown: set[str]
+    ) -> None:
+        self._recipe, self._folder, self._record, self._runner = recipe, folder, record, runner
+        self._config, self._shown = recipe.config(), shown
+        self._rungs = (*(_RUNGS if record.prune else ()), 1.0)
+        self._basis: tuple[str, ScoreBasis] | None = None  # of the first trial that was scored
+
+    def run(self, trials: int) -> None:
+        """Run that many trials beside the defaults, and name the winner. A pause raises `PausedEarly`."""
+        record = self._record
+        while any(trial.status == "waiting" for trial in record.trials) or self._draw_round(trials):
+            waiting = [trial for trial in record.trials if trial.status == "waiting"]
+            for rung in range(len(self._rungs)):
+                self._train_to(rung, [trial for trial in waiting if trial.status == "waiting"])
+                self._stop_poor_trials(rung, waiting)
+        best = SweepResults(self._folder, record).ranked[0]
+        if best.status != "finished":
+            raise EtudeError(f"No trial finished. The first to fail was {self._describe_first_failure()}")
+        self._test(best)
+        record.best = best.name
+        self._folder.write_record(record)
+
+    def _draw_round(self, total: int) -> bool:
+        """Add the next round's trials to the record, and return whether there are any."""
+        record = self._record
+        if not record.trials:
+            first = first_values(record.space)
+            needed = [key for key in _KEYS_WITHOUT_DEFAULT if key in first and key not in self._recipe.typed]
+            record.trials.append(Trial(DEFAULTS, {key: first[key] for key in needed}))
+        drawn = len(record.trials) - 1
+        if drawn >= total:
+            return False
+        rounds_left = math.ceil((total - drawn) / _ROUND_SIZE)
+        settings = draw_settings(record, math.ceil((total - drawn) / rounds_left), total, self._config.seed)
+        record.trials += [
+            Trial(f"trial-{number:02}", each) for number, each in enumerate(settings, drawn + 1)
+        ]
+        if settings:
+            record.best = None
+            self._folder.write_record(record)
+        return bool(settings)
+
+    def _train_to(self, rung: int, trials: Sequence[Trial]) -> None:
+        """Bring the trials to a rung, and record each one's score there as it arrives."""
+        pending = {trial.name: trial for trial in trials if len(trial.scores) <= rung}
+        # A kill may have come between a run's pause and the record of it.
+        pending = {name: trial for name, trial in pending.items() if not self._record_score(trial, rung)}
+        stop_at = {"train.stop_at": self._rungs[rung]} if self._rungs[rung] < 1 else {}
+        recipes = {
+            name: self._recipe_of(trial, stop_at | {"eval.test": False}) for name, trial in pending.items()
+        }
+        with closing(self._runner.run(recipes)) as outcomes:
+            for name, error in outcomes:
+                if isinstance(error, _TRIAL_ERRORS):
+                    self._record_failure(pending[name], error)
+                elif error or not self._record_score(pending[name], rung):
+                    raise error or self._pause_of(pending[name])
+
+    def _stop_poor_trials(self, rung: int, trials: Sequence[Trial]) -> None:
+        """Stop those trials that are not among the best third of all that have reached the rung.
+
+        The defaults always run to their end, since the winner is compared with them.
+        """
+        record = self._record
+        reached = [trial for trial in record.trials if len(trial.scores) > rung and trial.name != DEFAULTS]
+        reached.sort(key=lambda trial: record.cost(trial.scores[rung][1]))
+        for trial in reached[max(_FEWEST_KEPT, math.ceil(len(reached) / _REDUCTION)) :]:
+            if trial in trials and trial.status == "waiting":
+                trial.status = "stopped"
+        self._folder.write_record(record)
+
+    def _test(self, best: Trial) -> None:
+        """Have the winner's finished run score its test data, if it has any and has not done so."""
+        if self._config.data.test and self._config.eval.test:
+            for _, error in self._runner.run({best.name: self._recipe_of(best, {})}):
+                if error:
+                    raise error
+
+    def _recipe_of(self, trial: Trial, changes: Mapping[str, Any]) -> Recipe:
+        own = {"out": str(self._folder.run(trial).path)}
+        if mirror := self._config.checkpoint.mirror:
+            head, path, tail = split_url(mirror)
+            own["checkpoint.mirror"] = f"{head}{path.rstrip('/')}/{trial.name}{tail}"
+        return self._recipe.with_overrides({**trial.settings, **own, **changes})
+
+    def _record_score(self, trial: Trial, rung: int) -> bool:
+        """Record a trial's score at a rung, and return True, if its run has come that far."""
+        folder, record = self._folder.run(trial), self._record
+        if not folder.begun:
+            return False
+        run = StoredRun.read(folder.path)
+        step = _find_rung_step(run, self._rungs[rung], after=trial.scores[-1][0] if trial.scores else 0)
+        if step is None:
+            return False
+        self._show_warnings(run)
+        self._check_comparable(trial, run)
+        scores = run.in_last_phase(run[f"valid/{record.metric}"]).between(-1, step).values.tolist()
+        if not scores:
+            self._record_failure(trial, DivergedError(f"its {to_title(run.deciding_metric)} is not a number"))
+            return True
+        trial.scores.append((step, min(scores, key=record.cost)))
+        if run.status == "finished" and step == run.step:
+            trial.status = "finished"
+            trial.scores += trial.scores[-1:] * (len(self._rungs) - len(trial.scores))
+        self._folder.write_record(record)
+        swept = f", with {describe_settings(trial.settings)}" if trial.settings else ""
+        score = f"{to_title(run.deciding_metric)} {format_score(trial.score)}"
+        logger.info(f"{trial.name} at step {step:,} of {run.steps:,}: {score}{swept}")
+        return True
+
+    def _record_failure(self, trial: Trial, error: EtudeError) -> None:
+        trial.status, trial.reason = "failed", reword(str(error))
+        self._folder.write_record(self._record)
+        logger.warning(f"{trial.name} failed, with {describe_settings(trial.settings)}: {trial.reason}")
+
+    def _check_comparable(self, trial: Trial, run: StoredRun) -> None:
+        """Raise unless a trial's score measures the same as the others'. The first trial sets the metric."""
+        record, metric = self._record, run.deciding_metric
+        if record.metric is None:
+            record.metric, record.direction = metric, run.direction(metric) or "lower"
+        if self._basis is None:
+            first = next(
+                (each for each in record.trials if each.scores and self._folder.run(each).exists), trial
+            )
+            self._basis = first.name, ScoreBasis.from_run(StoredRun.read(self._folder.run(first).path))
+        name, basis = self._basis
+        why = basis.explain_difference(ScoreBasis.from_run(run), f"valid/{metric}")
+        if why or metric != record.metric:
+            raise ConfigError(
+                f"{name} and {trial.name} cannot be ranked by their {to_title(record.metric)}. {why or ''} "
+                "Give data.valid a file of its own, or eval.best_by a metric that means the same for all, "
+                "and start again with --overwrite."
+            )
+
+    def _show_warnings(self, run: StoredRun) -> None:
+        """Give each warning once, though most come from every trial."""
+        for event in run.events:
+            if event.event == "warning" and event.text not in self._shown:
+                self._shown.add(event.text)
+                logger.warning(event.text)
+
+    def _pause_of(self, trial: Trial) -> PausedEarly:
+        summary = self._folder.run(trial).summary()
+        return PausedEarly((summary and summary.reason) or "signal")
+
+    def _describe_first_failure(self) -> str:
+        failed = next(trial for trial in self._record.trials if trial.status == "failed")
+        return f"{failed.name}: {failed.reason}"
+
+
+def _find_rung_step(run: StoredRun, fraction: float, after: int) -> int | None:
+    """Return the step at which a run is scored for a rung, or None if it has yet to come there.
+
+    That is where `train.stop_at` pauses it, at a validation later than the last rung's; or else its end.
+    """
+    is_last_phase = run.starts and run.starts[-1].phase + 1 >= len(run.settings["phases"] or ())
+    if is_last_phase and run.steps and fraction < 1:
+        start = max([run.branch_step, *run.phase_starts])
+        for step in map(int, run["valid/loss"].steps):
+            if after < step < run.steps and step - start >= fraction * (run.steps - start):
+                return step
+    return run.step if run.status == "finished" else None
