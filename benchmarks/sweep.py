@@ -52,7 +52,8 @@ def kill_and_continue(command: list[str], seconds: float) -> None:
 def describe(summary: Any) -> str:
     metric, best = summary["metric"], Path(summary["best"]).name
     scores = f"{summary[metric]:.4f}, and {summary[metric.replace('valid/', 'test/')]:.4f} on the test"
-    return f"{best} {summary['settings']} with {metric} {scores}; the defaults have {summary['defaults']['score']:.4f}"
+    defaults = summary["defaults"]["score"]
+    return f"{best} {summary['settings']} with {metric} {scores}; the defaults have {defaults:.4f}"
 
 
 def main() -> None:

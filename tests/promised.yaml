@@ -1,21 +1,22 @@
 etude: ConfigError DataError DivergedError EtudeError InputError Model ModelError OutOfMemoryError PausedEarly Plan
   ProcessError RunResult __version__ embed eval export generate load plan predict prepare recipes report search
-  train
+  train SweepResult doctor sweep
 etude.EtudeError: exit_status
 etude.Model: embed generate network predict source stream tokenizer
 etude.Model.embed(): 0:texts !texts text_column audio_column **
-etude.Model.generate(): 0:prompt **
+etude.Model.generate(): 0:prompt ** text_column
 etude.Model.predict(): 0:rows !rows text_column choice_column audio_column language
 etude.Model.stream(): 0:prompt **
 etude.Plan: memory parameters steps time fits
-etude.SweepResult: [folder, report, status, reason, best, settings, metrics, within_noise, trials]
 etude.RunResult: folder report status reason step steps best_step metrics details verdict curve model
 etude.RunResult.curve(): 0:key !key
+etude.SweepResult: folder report status reason best settings metrics within_noise trials
+etude.doctor(): quiet
 etude.embed(): 0:model !model 1:file !file output text_column audio_column pooling quiet ** encoding quantize precision
   processes tensor
 etude.eval(): 0:model !model 1:task !task 2:data !data output tensor quiet ** quantize precision processes
-etude.export(): 0:model !model 1:destination !destination format dtype shape quiet
-etude.generate(): 0:model !model 1:prompt tensor quiet ** quantize precision
+etude.export(): 0:model !model 1:destination !destination format dtype shape quiet public
+etude.generate(): 0:model !model 1:prompt tensor quiet ** quantize precision output text_column
 etude.load(): 0:model !model device quiet quantize precision
 etude.plan(): 0:recipe quiet ** overwrite corpus_size
 etude.predict(): 0:model !model 1:file !file output text_column choice_column audio_column quiet encoding quantize
@@ -24,6 +25,7 @@ etude.prepare(): 0:recipe quiet **
 etude.recipes(): 0:name
 etude.report(): '* output quiet'
 etude.search(): 0:run !run task fine_tuning quiet **
+etude.sweep(): 0:recipe !recipe over !over trials jobs prune overwrite quiet **
 etude.train(): 0:recipe overwrite quiet **
 etude.extend: Batch Callback Causal CausalBatch CausalLM ClassBatch Classify Config Continuous Derived Feed EvalResult
   Illustration Interrupted Layout Masked MaskedBatch MaskedLM Masker ModelInput Network Objective Output Passage
@@ -86,8 +88,9 @@ etude.testing.Matrix: recipe settings layouts
 etude plan --json: folder status branches_from data model parameters trained_parameters frozen_parameters step steps
   tokens tokens_left tokens_are_exact unit phases optimizer layout machine memory fits suggestion disk time example
   confidential dry_run_failure nf4_suggestion epochs sources hyperparameters command corpus_store_bytes
-commands: train plan prepare eval generate predict embed export search report recipes
+commands: train plan prepare eval generate predict embed export search report recipes sweep doctor
 etude train: --overwrite
+etude sweep: --over --trials --jobs --no-prune --overwrite
 etude plan: --devices --memory --device --tflops --json --overwrite --machines --corpus-size
 etude prepare: ''
 etude eval: --limit --output --text-column --label-column --choice-column --audio-column --context --stride --wikitext
@@ -95,15 +98,17 @@ etude eval: --limit --output --text-column --label-column --choice-column --audi
   --json --answers-from --encoding --rope-factor --rope-theta --quantize --precision --mask-probability --generator
   --processes --chat --max-new-tokens --language --beams --prefix --dimensions
 etude generate: --prompt --input --interactive --chat --max-new-tokens --temperature --top-k --top-p --repetition-penalty
-  --stop --samples --seed --tensor --json --encoding --quantize --precision --beams
+  --stop --samples --seed --tensor --json --encoding --quantize --precision --beams --text-column --output --system
+  --pattern
 etude predict: --output --text-column --choice-column --audio-column --encoding --quantize --precision --processes
   --tensor --language
 etude embed: --output --pooling --layer --normalize --context --text-column --audio-column --encoding --quantize
   --precision --processes --tensor --prompt --dimensions
-etude export: --format --dtype --shape
+etude export: --format --dtype --shape --public
 etude search: --speedup --milliseconds --method --task --candidates --generations --length --seed --json
 etude report: --output
 etude recipes: --schema
+etude doctor: --json
 recipes: bert choice classify cloze debias distill electra finetune glm gpt gpt2 instruct mockingjay supernet tag
   tera xl reward dpo grpo embedder qa seq2seq transcribe
 tasks: perplexity masked lambada choice classify tag seat crows probe answers preference qa retrieval similarity
@@ -128,7 +133,8 @@ keys: out seed phases callbacks data.train data.valid data.test data.seq_len dat
   parallel.exchange parallel.timeout_minutes data.encoding data.segment_columns data.special_tokens model.train_tokens
   optim.head_lr_ratio model.rope_theta model.rope_factor model.quantize data.weights data.restart data.workers train.cooldown
   train.ramp.start train.ramp.tokens train.ramp.increment train.ramp.stages optim.restart optim.output_z_loss_weight
-  optim.clip_each eval.tasks checkpoint.keep_every parallel.replicas parallel.context
+  optim.clip_each eval.tasks checkpoint.keep_every parallel.replicas parallel.context data.limit model.revision
+  eval.direction eval.metrics eval.test
 objective causal: ''
 objective masked: objective.mask_probability objective.mask_unit objective.pairs
 objective electra: objective.mask_probability objective.generator objective.generator_width objective.generator_depth
@@ -156,12 +162,13 @@ objective transcribe_whisper: objective.language
 objective cloze: objective.preset objective.pattern objective.label_words objective.choice_column objective.loss
   objective.length_penalty objective.prompts objective.prompt_encoder objective.prompt_init objective.infilling_ratio
   objective.answers_from
-objective instruct: objective.chat objective.extra_column
-objective reward: objective.chat objective.extra_column objective.center_weight objective.margin_column
+objective instruct: objective.chat objective.extra_column objective.pattern objective.system
+objective reward: objective.chat objective.extra_column objective.center_weight objective.margin_column objective.pattern
+  objective.system
 objective dpo: objective.chat objective.extra_column objective.loss objective.beta objective.gamma objective.label_smoothing
-  objective.sft_weight
+  objective.sft_weight objective.pattern objective.system
 objective grpo: objective.chat objective.extra_column objective.reward objective.group_size objective.max_new_tokens
-  objective.temperature objective.beta objective.scale_rewards objective.reward_cut_answers
+  objective.temperature objective.beta objective.scale_rewards objective.reward_cut_answers objective.pattern objective.system
 objective distill: objective.teacher objective.student objective.task_weight objective.kl_weight objective.temperature
   objective.hidden_weight objective.attention_weight objective.matched objective.stored_logits objective.mask_probability
   objective.mask_unit objective.pairs objective.problem objective.labels objective.loss objective.gamma objective.class_weights

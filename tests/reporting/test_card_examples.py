@@ -1,6 +1,5 @@
 """A card's licence, and its example for each kind of model, which is run as it is written."""
 
-import os
 import shlex
 import shutil
 import subprocess
@@ -14,6 +13,7 @@ from huggingface_hub import ModelCard
 from test_model_card import MARKDOWN, loaded_by_its_card, text_of
 
 import etude
+from benchmarks import llama_programs
 from etude.hf.model_license import read_license
 from etude.reporting.model_card import Provenance, point_card_at_hub, write_card
 
@@ -157,8 +157,7 @@ def test_one_row_is_singular(tune):
 
 
 def llama_cpp(program):
-    places = os.pathsep.join([str(support.ROOT / ".llama/bin"), os.environ["PATH"]])
-    return shutil.which(program, path=places) or pytest.skip("needs llama.cpp")
+    return llama_programs.find(program) or pytest.skip("needs llama.cpp")
 
 
 @pytest.mark.parametrize(("recipe", "program"), [("gpt", "llama-completion"), ("chat", "llama-cli")])

@@ -136,7 +136,7 @@ def test_every_version_of_a_format_has_a_fixture(latest, files, key):
 
 
 def test_a_stored_sweep_keeps_its_space_and_its_decisions():
-    stored = sweep_folder.SweepFolder(FIXTURES / "sweep-1").record()
+    stored = sweep_folder.SweepFolder(FIXTURES / "0.4.0/sweep").record()
     assert stored.space == {"optim.lr": Range(1e-4, 0.1, log=True), "train.batch_size": Choices([4, 8])}
     assert sorted(trial.status for trial in stored.trials) == ["finished"] * 3 + ["stopped"]
     assert stored.find(stored.best).score == min(trial.score for trial in stored.trials)
