@@ -1,13 +1,10 @@
-"""The tasks that score a model against labelled rows: `classify`, `choice` and `tag`.
+"""The `classify` task, which scores a model against labelled rows.
 
-`classify` scores a classifier or a regressor by its head, a cloze model by its own pattern, and any other
-language model by which label's word fits a pattern best. `choice` is multiple choice, by a model trained for
-it or by a language model's likelihoods.
+A classifier or a regressor is scored by its head, a cloze model by its own pattern, and any other language
+model by which label's word fits a pattern best.
 """
 
-import re
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,58 +13,37 @@ from torch import Tensor
 from etude.data.audio.clips import detect_audio_columns
 from etude.data.io.columns import find_columns, find_label_columns, find_text_columns
 from etude.data.io.rows import Row
-from etude.data.labelled.conll import OUTSIDE, Entity, entity_type
 from etude.data.labelled.labels import (
     LabelEncoder,
     Target,
     find_label_names,
-    normalize_label,
     to_target_array,
 )
 from etude.data.labelled.targets import refuse_summary_rows
-from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, ModelError
 from etude.evaluation.correlation import correlation, tally_correlations
-from etude.evaluation.likelihood import Request, count_cut_rows, encode_requests, log_likelihoods
+from etude.evaluation.likelihood import count_cut_rows, encode_requests, log_likelihoods
 from etude.evaluation.registry import EvalOptions
-from etude.evaluation.result import BOOTSTRAP_DRAWS, EvalResult, bootstrap_stderr, mean_with_stderr
+from etude.evaluation.result import BOOTSTRAP_DRAWS, EvalResult, mean_with_stderr
 from etude.evaluation.rows import EvalRows
 from etude.inference.model import Model
-from etude.model.config import CHOICE, CLASSIFICATION, TAGGING, TaskConfig
+from etude.model.config import CLASSIFICATION, TaskConfig
 from etude.model.heads import AudioClassifier, TaskNetwork
 from etude.tasks.audio import audio_scores, find_clips
 from etude.tasks.base import Answer, TableSample, check_text, encode_rows, run_head
-from etude.tasks.choice import (
-    Question,
-    answer_questions,
-    find_answer_column,
-    find_question_columns,
-    read_answers,
-)
 from etude.tasks.classification import MAX_SCORES, class_answers, find_input_columns, threshold_logits
-from etude.tasks.cloze import ClozeRow, Pattern
-from etude.tasks.cloze_scoring import adapt_cloze_task, blank_scores, cloze_answer, cloze_scores
+from etude.tasks.cloze import Pattern
+from etude.tasks.cloze_scoring import adapt_cloze_task, blank_scores, cloze_scores
 from etude.tasks.metrics import (
     class_details,
     class_metrics,
     class_tallies,
     macro_f1,
-    micro_f1,
-    stack_tallies,
     to_label_masks,
-)
-from etude.tasks.tagging import (
-    TagColumns,
-    entity_metrics,
-    entity_tallies,
-    read_tagged,
-    tag_answers,
 )
 from etude.utils.logging import logger
 
 _Targets = Sequence[Target | None]  # of every row of a table
-_ANSWERS_FROM_FLAG = "--answers-from"
-_BLANK = re.compile(r"_{2,}|\[MASK\]|(?<!\S)_(?!\w)")
 
 
 def evaluate_classify(model: Model, data: str, options: EvalOptions) -> EvalResult:
@@ -240,138 +216,3 @@ def _regression_result(
     metrics |= mean_with_stderr("mae", (scores[:, 0] - true).abs().tolist())
     predictions = table.merge_answers(scored, class_answers(scores, task))
     return EvalResult(metrics | {"rows": len(scored)}, {}, predictions)
-
-
-def evaluate_choice(model: Model, data: str, options: EvalOptions) -> EvalResult:
-    """Run the `choice` task, in the way that suits the model."""
-    network, table = model.network, EvalRows.read(data, options)
-    if network.cloze is not None and network.cloze.task.choice_columns:
-        return _evaluate_cloze_choice(model, table, options)
-    trained = network if isinstance(network, TaskNetwork) and network.kind == CHOICE else None
-    task = trained.task if trained else TaskConfig(CHOICE, ())
-    sample = TableSample(table.rows, options.text, options.choices)
-    columns = find_question_columns(sample, task.text_columns, task.choice_columns)
-    label = options.label.with_default(task.label_columns, table.rows[0])
-    column = find_answer_column(table.rows, label)
-    rows = [*table.rows, *table.shots]
-    every, answer_format = read_answers(rows, columns, column, options.answers_from, _ANSWERS_FROM_FLAG)
-    logger.info(f"Reading the answer as {answer_format}")
-    scored = table.select_answered([question.answer for question in every])
-    questions, shots = [every[index] for index in scored], every[len(table.rows) :]
-    for row, shot in zip(table.shots, shots, strict=True):
-        if shot.answer is None:
-            raise row.error("it was drawn as an example, but has no answer")
-    cut: dict[str, float] = {}
-    if trained is None:
-        answers, cut = _answer_by_likelihood(model, questions, shots, options.scoring)
-    elif options.shots or options.scoring != EvalOptions.scoring:
-        raise ConfigError(
-            f"--shots and --scoring are for a language model, but {model.source} has its own head."
-        )
-    else:
-        answers = answer_questions(trained, model.tokenizer, questions)
-    return _choice_result(questions, answers, table, scored).with_metrics(cut)
-
-
-def _evaluate_cloze_choice(model: Model, table: EvalRows, options: EvalOptions) -> EvalResult:
-    if options.shots or options.scoring != EvalOptions.scoring:
-        raise ConfigError(f"--shots and --scoring do not apply: {model.source} has its own pattern.")
-    task = adapt_cloze_task(model.network, TableSample(table.rows, options.text, options.choices))
-    label = find_answer_column(table.rows, options.label.with_default([task.label_column], table.rows[0]))
-    every = task.read_answers(table.rows, label, options.answers_from, _ANSWERS_FROM_FLAG)
-    scored = table.select_answered([question.answer for question in every])
-    questions = [every[index] for index in scored]
-    scores = cloze_scores(model.network, model.tokenizer, task, questions)
-    answers = [cloze_answer(own, question, task) for own, question in zip(scores, questions, strict=True)]
-    return _choice_result(questions, answers, table, scored)
-
-
-def _choice_result(
-    questions: Sequence[Question | ClozeRow], answers: Sequence[Answer], table: EvalRows, scored: list[int]
-) -> EvalResult:
-    metrics: dict[str, float] = {}
-    for name, field in (("accuracy", "prediction"), ("accuracy_norm", "prediction_norm")):
-        if field in answers[0]:
-            right = [a[field] - q.answers_from == q.answer for a, q in zip(answers, questions, strict=True)]
-            metrics |= mean_with_stderr(name, right)
-    return EvalResult(metrics | {"rows": len(questions)}, predictions=table.merge_answers(scored, answers))
-
-
-def _answer_by_likelihood(
-    model: Model, questions: Sequence[Question], shots: Sequence[Question], scoring: str
-) -> tuple[list[dict[str, Any]], dict[str, float]]:
-    """Return the answers, and `cut_rows` if some rows were too long for the model."""
-    write = _fill_passage if scoring == "passage" else "{} {}".format
-    examples = "".join(write(shot.context, shot.choices[shot.answer or 0]) + "\n\n" for shot in shots)
-    if scoring == "passage":
-        groups = [_encode_passages(model.tokenizer, examples, question) for question in questions]
-    else:
-        groups = [
-            encode_requests(model.tokenizer, examples + q.context, [f" {choice}" for choice in q.choices])
-            for q in questions
-        ]
-    answers, every = [], log_likelihoods(model, groups)
-    for question, scores in zip(questions, every, strict=True):
-        first = question.answers_from
-        sums = np.array([score.log_likelihood for score in scores])
-        if scoring == "passage":
-            losses = -sums / [len(score.hits) for score in scores]
-            answers.append({"prediction": first + int(losses.argmin()), "losses": losses.tolist()})
-        else:
-            by_length = first + int((sums / [len(choice) for choice in question.choices]).argmax())
-            best = by_length if scoring == "normalised" else first + int(sums.argmax())
-            answers.append(
-                {"prediction": best, "prediction_norm": by_length, "log_likelihoods": sums.tolist()}
-            )
-    return answers, count_cut_rows(model, every)
-
-
-def _fill_passage(context: str, choice: str) -> str:
-    """Put the choice in the context's first blank and drop any others. With no blank, it comes last."""
-    before, *after = _BLANK.split(context)
-    return before + choice + "".join(after) if after else f"{context} {choice}"
-
-
-def _encode_passages(tokenizer: Tokenizer, examples: str, question: Question) -> list[Request]:
-    """Encode each passage as CPM scores it: every token that follows another, and the end token."""
-    before = [*tokenizer.affixes[0], *tokenizer.encode_pieces([examples])[0]]
-    passages = [_fill_passage(question.context, choice) for choice in question.choices]
-    encoded = tokenizer.encode_pieces(passages)
-    return [Request((*before, *ids, tokenizer.end_id), len(ids) + (1 if before else 0)) for ids in encoded]
-
-
-def evaluate_tag(model: Model, data: str, options: EvalOptions) -> EvalResult:
-    """Run the `tag` task: F1 over the entities, with its standard error over the rows."""
-    network = model.network
-    if not (isinstance(network, TaskNetwork) and network.kind == TAGGING):
-        raise ModelError(f"{model.source} is a {network.kind} model, and does not tag words.")
-    task = network.task
-    numbered = options.label._replace(columns=options.label_column or task.label_columns)
-    table = EvalRows.read(data, options, lambda path, code: read_tagged(path, numbered, options.text, code))
-    text = options.text.with_default(task.text_columns, table.rows[0])
-    label = options.label.with_default(task.label_columns, table.rows[0])
-    columns = TagColumns.find(table.rows, text, label, task.tag_names)
-    known = {entity_type(label) for label in task.labels} - {OUTSIDE}
-    spellings = {spell(name): name for spell in (normalize_label, str) for name in sorted(known)}
-
-    def respell(span: Entity) -> Entity:
-        """Spell an entity's type as the model does, if they differ only in case."""
-        label = span.label
-        return span._replace(label=spellings.get(label) or spellings.get(normalize_label(label), label))
-
-    rows = [columns.read_row(table.rows[index]) for index in table.scored]
-    rows = [row._replace(spans=list(map(respell, row.spans))) for row in rows]
-    types = sorted(known | {span.label for row in rows for span in row.spans})
-    if unknown := [name for name in types if name not in known]:
-        logger.warning(f"the model has no tag for {', '.join(unknown[:10])}, so it misses all of those")
-    answers = tag_answers(network, model.tokenizer, rows)
-    by_row = [
-        entity_tallies(row, text.words, answer["predicted_tags"], types)
-        for row, (text, answer) in zip(rows, answers, strict=True)
-    ]
-    each = stack_tallies(by_row)
-    totals = {name: tallies.sum(dim=0) for name, tallies in each.items()}
-    error = bootstrap_stderr("f1", each["counts"].sum(dim=1, keepdim=True).numpy(), micro_f1)
-    kept = [answer if columns.has_words else {"prediction": answer["prediction"]} for _, answer in answers]
-    metrics = entity_metrics(totals) | error | {"rows": len(rows)}
-    return EvalResult(metrics, class_details(totals, types), table.merge_answers(table.scored, kept))

@@ -43,12 +43,12 @@ EVAL_TASKS = {
         "answers:evaluate_answers", ("label_column", "chat", "max_new_tokens", "beams", "prefix", "pattern")
     ),
     "choice": EvalTask(
-        "classify:evaluate_choice", ("label_column", "choice_column", "answers_from", "scoring", *_SHOTS)
+        "choice:evaluate_choice", ("label_column", "choice_column", "answers_from", "scoring", *_SHOTS)
     ),
     "classify": EvalTask(
         "classify:evaluate_classify", ("label_column", "audio_column", "pattern", "label_words", *_SHOTS)
     ),
-    "tag": EvalTask("classify:evaluate_tag", ("label_column",)),
+    "tag": EvalTask("tagging:evaluate_tag", ("label_column",)),
     "qa": EvalTask("questions:evaluate_qa", ("label_column",)),
     "preference": EvalTask("preference:evaluate_preference", ("label_column", "chat")),
     "retrieval": EvalTask("embeddings:evaluate_retrieval", ("label_column", "dimensions"), headless=True),

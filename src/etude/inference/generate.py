@@ -9,7 +9,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from etude.config.settings import validate_stored
@@ -18,26 +17,18 @@ from etude.data.chat.encode import ChatEncoder
 from etude.data.chat.messages import to_conversation
 from etude.data.chat.prompt_format import PromptFormat
 from etude.data.chat.template import are_templated, is_chat_model
-from etude.data.io.columns import find_text_columns
-from etude.data.io.rows import Row
-from etude.data.text.encode import SpecialTokenMatcher, trim_text
+from etude.data.text.encode import SpecialTokenMatcher
 from etude.data.text.tokenizer import Tokenizer
-from etude.errors import ConfigError, DataError, ModelError
+from etude.errors import ConfigError, ModelError
 from etude.inference.batching import extend_rows
 from etude.inference.sampling import TokenSampler
-from etude.inference.sequences import Continuation, Filling, Generated, has_blanks
-from etude.model.layout import Layout, to_device
+from etude.inference.sequences import Continuation, Filling, Generated
 from etude.model.networks import Network, TokenPredictor
-from etude.tasks.base import NO_TEXT, Answer, Pipeline, TableSample, check_header, in_row_order, warn_of_count
-from etude.tasks.cloze import BLANK
-from etude.tasks.replicas import count_replicas, map_batches
 from etude.utils.files import read_json
-from etude.utils.logging import logger, report_progress, silenced
+from etude.utils.logging import logger
 from etude.utils.rng import Stream
 
 _NEW_TOKENS = 100
-_BATCH_SIZE = 32  # of texts whose masks are filled
-_TOP_K = 5  # the tokens that are listed for each mask
 # The fields of a generation config that change the text and that Etude lacks, each with its value for off.
 _UNSUPPORTED = {
     "num_beams": 1,
@@ -219,88 +210,3 @@ def count_unread_tokens(network: Network, row: Generated) -> int:
     is_relative = architecture.positions == "relative"  # then each layer reaches further back
     reach = architecture.layers * architecture.reach if is_relative else architecture.context
     return max(0, row.prompt_length - reach)
-
-
-def fill_masks(
-    network: TokenPredictor, tokenizer: Tokenizer, texts: Sequence[str], places: Sequence[str]
-) -> list[Answer]:
-    """Return each text's `prediction` and the likeliest tokens for each mask. `places` name the texts."""
-    mask_id, mask = tokenizer.required_id("mask"), tokenizer.special_token("mask") or ""
-    texts = [text.replace(BLANK, mask) for text in texts]
-    context, rows = network.architecture.context, []
-    for text, place in zip(texts, places, strict=True):
-        # A spelled-out mask counts as several tokens in the cut, so that leaves room for a text of masks.
-        start = trim_text(tokenizer, text, context * len(mask))
-        rows.append(tokenizer.encode(start))
-        if len(rows[-1]) > context or start != text:
-            count = f"{len(rows[-1])} tokens" if start == text else f"{len(text):,} characters"
-            raise DataError(
-                f"{place}: {count}, but the model reads at most {context} tokens. Shorten the text."
-            )
-
-    def run(batch: list[int]) -> list[Answer]:
-        flat = np.array([token for index in batch for token in rows[index]], np.int64)
-        tokens, masked = (to_device(each, network.device) for each in (flat, np.flatnonzero(flat == mask_id)))
-        layout = Layout.of([len(rows[index]) for index in batch], causal=False).to(network.device)
-        with torch.inference_mode():
-            logits = network.logits(tokens, layout, masked)
-        best = logits.softmax(dim=1)[:, : tokenizer.vocab_size].topk(_TOP_K)
-        likeliest, answers = zip(best.indices.tolist(), best.values.tolist(), strict=True), []
-        for index in batch:
-            filled, *rests = texts[index].split(mask)
-            masks = []
-            for rest, (ids, probs) in zip(rests, likeliest, strict=False):
-                words = [tokenizer.piece(id_) for id_ in ids]
-                masks.append([{"token": w, "probability": p} for w, p in zip(words, probs, strict=True)])
-                filled += words[0] + rest
-            answers.append({"prediction": filled, "masks": masks})
-        report_progress("Predicting", batch[-1] + 1, len(rows))
-        return answers
-
-    indices, size = range(len(rows)), _BATCH_SIZE * count_replicas()
-    return in_row_order(map_batches(run, (indices[first : first + size] for first in indices[::size])))
-
-
-def fill_blanks(
-    network: TokenPredictor, tokenizer: Tokenizer, texts: Sequence[str], places: Sequence[str]
-) -> list[Answer]:
-    """Return each text's `prediction` and its `fills`, of any length, from an infilling model, greedily."""
-    greedy = Sampling(temperature=0)
-    for text, place in zip(texts, places, strict=True):
-        try:
-            with silenced():
-                start_sequences(network, tokenizer, [text], greedy)
-        except DataError as error:
-            raise DataError(f"{place}: {error}") from None
-
-    def run(batch: list[int]) -> list[Answer]:
-        prompts, answers = [texts[index] for index in batch if has_blanks(texts[index])], []
-        rows = generate(network, tokenizer, prompts, greedy)
-        for index in batch:
-            with silenced():
-                row = next(rows) if has_blanks(texts[index]) else None
-            prediction, fills = (row.text, row.fills) if isinstance(row, Filling) else (texts[index], [])
-            answers.append({"prediction": prediction, "fills": fills})
-            report_progress("Predicting", index + 1, len(texts))
-        return answers
-
-    return in_row_order(map_batches(run, [range(len(texts))]))  # generation makes its own batches
-
-
-def build_fill_pipeline(
-    network: TokenPredictor, tokenizer: Tokenizer, sample: TableSample
-) -> Pipeline[Answer]:
-    """Return the pipeline in which a masked or an infilling model fills each `[MASK]` of a text."""
-    text = sample.text
-    column = find_text_columns(sample.rows, text)[0]
-    check_header(sample.rows, [column], (), text)
-    fill, field = (fill_blanks, "fills") if network.fills_blanks else (fill_masks, "masks")
-
-    def run(rows: Sequence[Row]) -> list[Answer]:
-        texts = [row.text(column, text.key) for row in rows]
-        answers = fill(network, tokenizer, texts, [row.place for row in rows])
-        unmasked = sum(not answer[field] for answer in answers)
-        warn_of_count("{count:,} row(s) have no [MASK], and are returned as they are", unmasked, len(rows))
-        return answers
-
-    return Pipeline([column], run, dict.fromkeys(["prediction", field]), NO_TEXT)

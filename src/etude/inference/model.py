@@ -22,7 +22,8 @@ from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, ModelError
 from etude.hf.download import GENERATION_FILE
 from etude.inference.embed import EmbedOptions, SentenceEncoder, Vectors
-from etude.inference.generate import Sampling, build_fill_pipeline, generate, stream
+from etude.inference.fill import build_fill_pipeline
+from etude.inference.generate import Sampling, generate, stream
 from etude.inference.sentence_transformers import SentenceModules
 from etude.inference.seq2seq import answer_prompts
 from etude.model.config import SPEECH_DECODER

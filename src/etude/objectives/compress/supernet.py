@@ -45,7 +45,8 @@ from etude.objectives.compress.teacher import (
 )
 from etude.objectives.illustration import Illustration, Piece, decoded, token_pieces
 from etude.objectives.pretrain.masked import encoder_rows
-from etude.objectives.setup import Setup, Unigram
+from etude.objectives.setup import Setup
+from etude.objectives.unigram import Unigram
 from etude.ops.cross_entropy import linear_cross_entropy
 from etude.utils.rng import Stream
 

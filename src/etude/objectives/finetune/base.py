@@ -1,4 +1,4 @@
-"""The base class of the objectives that learn from rows, and what those that read recordings share."""
+"""The base classes of the objectives that learn from rows."""
 
 import math
 from abc import abstractmethod
@@ -7,23 +7,20 @@ from contextlib import suppress
 from functools import cached_property
 from operator import attrgetter
 from statistics import fmean
-from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from etude.config.schema import Config
 from etude.config.settings import Settings
-from etude.data.audio.clips import CachedFeatureReader, ClipSlice, FeatureReader
-from etude.data.audio.dataset import AudioDataset, detect_media
-from etude.data.audio.features import FeatureConfig, input_features
-from etude.data.io.cache import Cache
+from etude.data.audio.dataset import detect_media
 from etude.data.io.columns import to_name_list
 from etude.data.io.rows import format_names
 from etude.data.labelled.dataset import Record, RowDataset, RowDatasetBuilder
 from etude.data.labelled.saved_head import match_head_rows
 from etude.data.sampler import Bucketed, Feed, Shuffled, Splits, mix_by_tokens
-from etude.errors import ConfigError, DataError, ModelError
+from etude.errors import DataError, ModelError
 from etude.hf.import_model import SavedModel
 from etude.hf.pretrained import Pretrained
 from etude.hf.task_config import read_saved_head
@@ -38,14 +35,6 @@ from etude.utils.rng import Stream
 
 _SPLIT_NAMES = {"train": "training", "valid": "validation", "test": "test"}
 BUCKETED_BATCHES = 16
-_DEFAULT_FEATURES = {
-    "features": "fbank",
-    "bands": 80,
-    "deltas": 0,
-    "normalise": True,
-    "stack": 1,
-    "target": "input",
-}
 
 
 class Sized(Protocol):
@@ -214,30 +203,6 @@ def truncation_metrics(tallies: Tensors) -> dict[str, float]:
     return {"truncated_rows": round(float(tallies["truncated"]))}
 
 
-class Utterance(NamedTuple):
-    """One audio example: a slice of a recording, and its label if it has one."""
-
-    clip_slice: ClipSlice
-    max_frames: int | None  # if set, a longer slice is cropped anew each time that it is read
-    target: Any = None
-
-    @property
-    def tokens(self) -> int:
-        """The number of frames that the model reads."""
-        return min(self.clip_slice.length, self.max_frames or self.clip_slice.length)
-
-    @property
-    def truncated(self) -> bool:
-        """Whether the slice has more frames than the model reads."""
-        return self.tokens < self.clip_slice.length
-
-    def crop(self, stream: Stream) -> ClipSlice:
-        """Return the slice, cut at a random offset if it is longer than `max_frames`."""
-        if not self.truncated:
-            return self.clip_slice
-        return self.clip_slice.cropped(self.tokens, stream.fork("crop").generator())
-
-
 def reads_audio(config: Config, model_of: Callable[[str], Pretrained]) -> bool:
     """Return whether a recipe for text or audio is given audio. If a table has both, the model decides."""
     if config.model.family == "speech" or config.data.audio_column:
@@ -247,44 +212,3 @@ def reads_audio(config: Config, model_of: Callable[[str], Pretrained]) -> bool:
         with suppress(ModelError):  # a resumed run no longer needs the model
             return bool(model_of(config.model.pretrained).saved_architecture.audio)
     return audio and not text
-
-
-def audio_defaults(**overrides: Any) -> dict[str, Any]:
-    """Return the default `model.audio.*` settings, with these overrides."""
-    return {f"model.audio.{name}": value for name, value in (_DEFAULT_FEATURES | overrides).items()}
-
-
-class AudioReader:
-    """Loads the features of a run's recordings: the model's input features, and any `others`."""
-
-    def __init__(self, setup: Setup, *others: FeatureConfig) -> None:
-        assert isinstance(setup.corpus, AudioDataset) and setup.architecture.audio
-        self._setup, self._groups = setup, setup.corpus.groups
-        self.features = input_features(setup.architecture)
-        self._kinds = dict.fromkeys([self.features, *others])
-        self._readers: dict[FeatureConfig, FeatureReader] = {}
-        for clip in (clip for group in self._groups for clip in group):
-            if clip.info.bands and len(self._kinds) > 1:
-                raise ConfigError(
-                    f"model.audio.target=linear needs recordings, but {clip.file.name} is none."
-                )
-            clip.check_fit(self.features)
-
-    def prepare(self) -> None:
-        """Open each kind of features, computing and caching it first if `data.cache_features` is on."""
-        data = self._setup.config.data
-        for kind in self._kinds.keys() - self._readers.keys():
-            self._readers[kind] = (
-                CachedFeatureReader(kind, self._groups, Cache(data.cache))
-                if data.cache_features
-                else FeatureReader(kind)
-            )
-
-    def read(self, slices: Sequence[ClipSlice], features: FeatureConfig | None = None) -> list[Any]:
-        """Return each slice's frames, by default as the model's input features."""
-        return self.reader(features).read(slices)
-
-    def reader(self, features: FeatureConfig | None = None) -> FeatureReader:
-        """Return what reads these features, by default the model's input."""
-        self.prepare()
-        return self._readers[features or self.features]

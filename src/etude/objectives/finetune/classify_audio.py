@@ -12,7 +12,8 @@ from etude.data.sampler import Splits
 from etude.errors import ConfigError
 from etude.model.backbone import ModelInput
 from etude.model.config import MIX
-from etude.objectives.finetune.base import BUCKETED_BATCHES, AudioReader, Utterance, audio_defaults
+from etude.objectives.audio import AudioReader, Utterance, audio_defaults
+from etude.objectives.finetune.base import BUCKETED_BATCHES
 from etude.objectives.finetune.classify import ClassifyBase
 from etude.objectives.setup import Setup
 from etude.tasks.audio import AUDIO_CLASSIFICATION

@@ -33,7 +33,8 @@ from etude.objectives.base import Batch, Output, Tensors
 from etude.objectives.finetune.base import count_truncated, truncation_metrics
 from etude.objectives.finetune.chat import ChatObjective, with_progress
 from etude.objectives.illustration import Illustration, scored_pieces
-from etude.objectives.setup import Setup, Unigram
+from etude.objectives.setup import Setup
+from etude.objectives.unigram import Unigram
 from etude.utils.logging import logger
 from etude.utils.rng import Stream
 

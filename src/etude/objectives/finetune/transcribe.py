@@ -28,8 +28,9 @@ from etude.model.backbone import ModelInput
 from etude.model.config import CTC, SPEECH_DECODER
 from etude.model.encoder_decoder import EncoderDecoderInput
 from etude.model.heads import WaveEncoder
+from etude.objectives.audio import AudioReader, audio_defaults
 from etude.objectives.base import Batch, BatchT, HeldOutScores, Output, Precision, Tensors
-from etude.objectives.finetune.base import BUCKETED_BATCHES, AudioReader, HeadObjective, audio_defaults
+from etude.objectives.finetune.base import BUCKETED_BATCHES, HeadObjective
 from etude.objectives.finetune.seq2seq import set_generation
 from etude.objectives.illustration import Illustration, Piece, decoded
 from etude.objectives.setup import Setup

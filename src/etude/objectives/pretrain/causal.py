@@ -24,7 +24,8 @@ from etude.model.config import TransformerConfig
 from etude.model.layout import Layout, Movable
 from etude.model.networks import CausalLM, TokenPredictor
 from etude.objectives.base import Batch, Objective, Output, Tensors
-from etude.objectives.setup import Setup, Unigram
+from etude.objectives.setup import Setup
+from etude.objectives.unigram import Unigram
 from etude.ops.cross_entropy import TokenLoss
 from etude.utils.rng import Stream
 

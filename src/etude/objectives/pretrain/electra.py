@@ -27,7 +27,8 @@ from etude.model.networks import Discriminator, MaskedLM, NativeNetwork, Network
 from etude.objectives.base import Batch, Objective, Output, Tensors
 from etude.objectives.illustration import Illustration, labelled_pieces, token_pieces
 from etude.objectives.pretrain.masked import encoder_rows
-from etude.objectives.setup import Setup, Unigram
+from etude.objectives.setup import Setup
+from etude.objectives.unigram import Unigram
 from etude.tasks.replaced_tokens import (
     MaskedRows,
     TokenReplacement,

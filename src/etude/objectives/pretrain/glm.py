@@ -42,7 +42,8 @@ from etude.model.networks import InfillingLM
 from etude.objectives.base import Batch, Objective, Output, Tensors
 from etude.objectives.illustration import Illustration, scored_pieces
 from etude.objectives.pretrain.causal import MemoryRows, empty_xl_memory, loss_with_xl_memory
-from etude.objectives.setup import Setup, Unigram
+from etude.objectives.setup import Setup
+from etude.objectives.unigram import Unigram
 from etude.ops.cross_entropy import TokenLoss
 from etude.tasks.cloze import ClozeOptions, find_cloze_task
 from etude.utils.logging import logger

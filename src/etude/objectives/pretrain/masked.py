@@ -30,7 +30,8 @@ from etude.model.layout import Layout
 from etude.model.networks import MaskedLM, MaskedPairLM, TokenPredictor
 from etude.objectives.base import Batch, Objective, Output, Tensors
 from etude.objectives.illustration import Illustration, Piece, token_pieces
-from etude.objectives.setup import Setup, Unigram
+from etude.objectives.setup import Setup
+from etude.objectives.unigram import Unigram
 from etude.ops.cross_entropy import TokenLoss
 from etude.utils.rng import Stream
 

@@ -34,14 +34,9 @@ from etude.hf.families.registry import has_chosen_size
 from etude.model.backbone import AudioInput
 from etude.model.config import TransformerConfig
 from etude.model.heads import AcousticModel
+from etude.objectives.audio import AudioReader, Utterance, audio_defaults
 from etude.objectives.base import Batch, Output, Tensors
-from etude.objectives.finetune.base import (
-    BUCKETED_BATCHES,
-    AudioReader,
-    TaskObjective,
-    Utterance,
-    audio_defaults,
-)
+from etude.objectives.finetune.base import BUCKETED_BATCHES, TaskObjective
 from etude.objectives.illustration import Illustration, Piece
 from etude.objectives.setup import Setup
 from etude.utils.formatting import format_count
