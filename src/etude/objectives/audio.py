@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from etude.config.schema import Config
 from etude.data.audio.clips import CachedFeatureReader, ClipSlice, FeatureReader
 from etude.data.audio.dataset import AudioDataset
 from etude.data.audio.features import FeatureConfig, input_features
@@ -84,3 +85,10 @@ class AudioReader:
         """Return what reads these features, by default the model's input."""
         self.prepare()
         return self._readers[features or self.features]
+
+
+def audio_columns(config: Config) -> dict[str, Any]:
+    """Return the fields of a `TaskConfig` by which a model finds the recordings of a table."""
+    data = config.data
+    times = None if data.segment_columns is None else tuple(data.segment_columns)
+    return {"audio_column": data.audio_column, "segment_columns": times}

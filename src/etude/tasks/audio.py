@@ -1,6 +1,6 @@
 """Running a speech model over recordings, and audio classification."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 
@@ -133,23 +133,32 @@ def audio_scores(network: AudioClassifier, clips: Sequence[Clip]) -> Tensor:
     return label_scores(torch.cat(scores), network.task).double() * network.task.scale + network.task.shift
 
 
-def build_pipeline(network: AudioClassifier, tokenizer: Tokenizer, sample: TableSample) -> Pipeline[Answer]:
-    """Return the pipeline that classifies recordings. One that cannot be read gets an `error` instead."""
+def build_clip_pipeline(
+    network: Network, sample: TableSample, answer_clips: Callable[[list[Clip]], list[Answer]], empty: Answer
+) -> Pipeline[Answer]:
+    """Return the pipeline that answers for recordings. One that cannot be read gets an `error` instead."""
     finder = ClipFinder(network, sample.rows, sample.text)
 
     def run(rows: Sequence[Row]) -> list[Answer]:
         found, report = finder.clips(rows)
         if report:
             logger.warning(report)
-        clips = list(usable_clips(found).values())
-        answers = iter(class_answers(audio_scores(network, clips), network.task) if clips else ())
+        answers = iter(answer_clips(list(usable_clips(found).values())))
         return [
             {"prediction": None, "error": each.reason} if isinstance(each, BadClip) else next(answers)
             for each in found
         ]
 
-    warning = "no recording, so their prediction is null"
-    return Pipeline([finder.column], run, empty_answer(network.task), warning)
+    return Pipeline([finder.column], run, empty, "no recording, so their prediction is null")
+
+
+def build_pipeline(network: AudioClassifier, tokenizer: Tokenizer, sample: TableSample) -> Pipeline[Answer]:
+    """Return the pipeline that classifies the recordings of a table like `sample`."""
+
+    def classify(clips: list[Clip]) -> list[Answer]:
+        return class_answers(audio_scores(network, clips), network.task) if clips else []
+
+    return build_clip_pipeline(network, sample, classify, empty_answer(network.task))
 
 
 AUDIO_CLASSIFICATION = replace(

@@ -24,7 +24,16 @@ from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError
 from etude.model.config import ENCODER, TaskConfig
 from etude.model.heads import Answerer, TaskNetwork
-from etude.tasks.base import Answer, Pipeline, TableSample, Task, check_each_row, run_head, warn_of_count
+from etude.tasks.base import (
+    NO_TEXT,
+    Answer,
+    Pipeline,
+    TableSample,
+    Task,
+    check_each_row,
+    run_head,
+    warn_of_count,
+)
 from etude.tasks.metrics import safe_divide
 from etude.tasks.text_metrics import space_out
 
@@ -121,7 +130,18 @@ def _build_window(
     return Window(encoded, own, np.append(null, np.arange(first, first + len(own))))
 
 
-def choose_answer(
+def choose_answers(
+    questions: Sequence[WindowedQuestion], logits: Tensor, task: TaskConfig, abstains: bool
+) -> list[Answer]:
+    """Return each question's answer, from [outputs, 2] of logits for all of their windows in order."""
+    by_window = iter(logits.split([len(window.outputs) for each in questions for window in each.windows]))
+    longest = task.max_answer_tokens or USUAL_ANSWER_TOKENS
+    return [
+        _choose_answer(each, [next(by_window) for _ in each.windows], longest, abstains) for each in questions
+    ]
+
+
+def _choose_answer(
     question: WindowedQuestion, logits: Sequence[Tensor], longest: int, abstains: bool
 ) -> Answer:
     """Return the span whose start and end score highest, from [outputs, 2] of logits for each window.
@@ -165,9 +185,7 @@ def answer_questions(
     scores = run_head(
         network, [each.encoded for each in windows], [each.outputs.tolist() for each in windows]
     )
-    logits = iter(scores.split([len(window.outputs) for window in windows]))
-    longest = task.max_answer_tokens or USUAL_ANSWER_TOKENS
-    return [choose_answer(each, [next(logits) for _ in each.windows], longest, abstains) for each in encoded]
+    return choose_answers(encoded, scores, task, abstains)
 
 
 def score_answer(answer: str, question: Question) -> tuple[float, float]:
@@ -199,8 +217,8 @@ def _build_pipeline(network: TaskNetwork, tokenizer: Tokenizer, sample: TableSam
         answers = iter(answer_questions(network, tokenizer, whole, network.task.abstains))
         return [next(answers) if question else dict(_NO_ANSWER) for question in questions]
 
-    inputs, warning = [columns.question, columns.context], "no text, so their prediction is null"
-    return Pipeline(inputs, run, _NO_ANSWER, warning, check=check_each_row(columns.read))
+    inputs = [columns.question, columns.context]
+    return Pipeline(inputs, run, _NO_ANSWER, NO_TEXT, check=check_each_row(columns.read))
 
 
 def _metrics(tallies: Mapping[str, Tensor], task: TaskConfig) -> dict[str, float]:

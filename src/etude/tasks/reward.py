@@ -1,6 +1,7 @@
 """Reward models: a sequence classifier with one output scores a conversation that ends in an answer."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import compress
 from typing import NamedTuple
@@ -22,10 +23,18 @@ from etude.data.chat.prompt_format import PromptFormat
 from etude.data.chat.template import TUNED_ON_CHAT
 from etude.data.chat.whole import WholeEncoder, needs_template
 from etude.data.io.columns import ColumnChoice, find_columns
-from etude.data.io.rows import Row, find_decimal_mark, is_blank, normalize_name, parse_number, quote_value
+from etude.data.io.rows import (
+    Row,
+    find_decimal_mark,
+    is_blank,
+    naming_place,
+    normalize_name,
+    parse_number,
+    quote_value,
+)
 from etude.data.text.encode import EncodedText
 from etude.data.text.tokenizer import Tokenizer
-from etude.errors import ConfigError, DataError, ModelError
+from etude.errors import ConfigError, ModelError
 from etude.model.config import CLASSIFICATION, REWARD, TAGGING, TaskConfig
 from etude.model.heads import RewardModel, TaskNetwork
 from etude.model.networks import Network
@@ -131,10 +140,8 @@ class Scorer:
 
     def encode(self, conversation: Conversation, row: Row | None = None) -> EncodedText:
         """Encode a conversation that ends in an answer. An error names the `row` that it is from."""
-        try:
+        with naming_place(row.place) if row else nullcontext():
             return self._encoder.encode(conversation)
-        except DataError as error:
-            raise row.error(str(error).rstrip(".")) if row else error from None
 
     def score(self, encoded: Sequence[EncodedText]) -> list[float]:
         """Return the score of each encoded conversation, and warn of those that were truncated."""

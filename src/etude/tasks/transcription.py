@@ -1,8 +1,9 @@
 """Transcribing recordings of any length, with a CTC head or with Whisper, and the rates of their errors."""
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -10,25 +11,23 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from etude.data.audio.clips import BadClip, Clip
+from etude.data.audio.clips import Clip
 from etude.data.audio.decoding import import_speech_library
 from etude.data.audio.features import input_features
 from etude.data.audio.pauses import cut_at_pauses
 from etude.data.audio.transcripts import TranscriptDatasetBuilder, normalize_transcript
-from etude.data.io.rows import Row
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError
 from etude.model.config import SPEECH_DECODER, SPEECH_ENCODER, SPEECH_SEQ2SEQ, WAVE_ENCODER, TaskConfig
 from etude.model.encoder_decoder import EncoderDecoder
 from etude.model.heads import TaskNetwork, Transcriber
 from etude.model.networks import Network
-from etude.tasks.audio import ClipFinder, usable_clips
+from etude.tasks.audio import build_clip_pipeline
 from etude.tasks.base import Answer, Pipeline, TableSample, Task, in_row_order, map_by_length
 from etude.tasks.ctc import collate_audio, count_frames, decode_frames
 from etude.tasks.metrics import safe_divide
 from etude.tasks.text_metrics import space_out
 from etude.tasks.whisper import collate_spectrograms, find_language, list_languages, start_tokens
-from etude.utils.logging import logger
 
 ERROR_RATES = ("wer", "cer")
 _WHISPER_ROW = 256  # the tokens that a window counts as in a batch. Decoding gains from several at once.
@@ -57,13 +56,19 @@ def transcribe(
     by_clip = [cut_at_pauses(clip, part_seconds) if clip.info.seconds > seconds else [clip] for clip in clips]
     parts = [part for own in by_clip for part in own]
     if isinstance(network, EncoderDecoder):
-        texts = iter(_generate(network, tokenizer, parts, language))
+        texts = _generate(network, tokenizer, parts, language)
     elif language:
         raise ConfigError("A language is for Whisper, and this model has a CTC head.")
     else:
         assert isinstance(network, TaskNetwork)
-        texts = iter(_label_frames(network, parts))
-    return [" ".join(filter(None, [next(texts) for _ in own])) for own in by_clip]
+        texts = _label_frames(network, parts)
+    return _join_parts(texts, by_clip)
+
+
+def _join_parts(texts: Sequence[str], by_clip: Iterable[Sequence[Clip]]) -> list[str]:
+    """Return each clip's transcript, from the `texts` of all the clips' parts in order."""
+    remaining = iter(texts)
+    return [" ".join(filter(None, islice(remaining, len(parts)))) for parts in by_clip]
 
 
 def _label_frames(network: TaskNetwork, clips: Sequence[Clip]) -> list[str]:
@@ -95,17 +100,15 @@ def _generate(
         return [tokenizer.decode(tokens).strip() for tokens in network.generate(source, **options)]
 
     texts = in_row_order(map_by_length(run, [_WHISPER_ROW] * len(clips), network.device))
-    halves = {
+    retried = {
         at: cut_at_pauses(clip, clip.info.seconds * 2 / 3)
         for at, clip in enumerate(clips)
         if clip.info.seconds > _SHORTEST_RETRIED and _is_looping(texts[at])
     }
-    if halves:
-        again = iter(
-            _generate(network, tokenizer, [part for own in halves.values() for part in own], language)
-        )
-        for at, own in halves.items():
-            texts[at] = " ".join(filter(None, [next(again) for _ in own]))
+    if retried:
+        again = _generate(network, tokenizer, [part for own in retried.values() for part in own], language)
+        for at, text in zip(retried, _join_parts(again, retried.values()), strict=True):
+            texts[at] = text
     return texts
 
 
@@ -128,21 +131,10 @@ def tally_errors(transcripts: Sequence[str], references: Sequence[str]) -> dict[
 
 
 def _build_pipeline(network: Network, tokenizer: Tokenizer, sample: TableSample) -> Pipeline[Answer]:
-    finder = ClipFinder(network, sample.rows, sample.text)
+    def answer_clips(clips: list[Clip]) -> list[Answer]:
+        return [{"prediction": text} for text in transcribe(network, tokenizer, clips, sample.language)]
 
-    def run(rows: Sequence[Row]) -> list[Answer]:
-        found, report = finder.clips(rows)
-        if report:
-            logger.warning(report)
-        texts = iter(transcribe(network, tokenizer, list(usable_clips(found).values()), sample.language))
-        return [
-            {"prediction": None, "error": each.reason}
-            if isinstance(each, BadClip)
-            else {"prediction": next(texts)}
-            for each in found
-        ]
-
-    return Pipeline([finder.column], run, {"prediction": None}, "no recording, so their prediction is null")
+    return build_clip_pipeline(network, sample, answer_clips, {"prediction": None})
 
 
 def _metrics(tallies: Mapping[str, Tensor], task: TaskConfig) -> dict[str, float]:

@@ -7,7 +7,6 @@ depends only on differences, so an optional (r+ + r-)^2 centres the rewards on z
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +20,6 @@ from etude.data.chat.whole import WholeEncoder
 from etude.data.collate import collate_rows
 from etude.data.io.rows import naming_place
 from etude.data.labelled.dataset import RowDatasetBuilder
-from etude.data.sampler import Splits
 from etude.data.text.encode import EncodedText
 from etude.hf.import_model import SavedModel
 from etude.hf.task_config import read_pad_id, read_task_config
@@ -108,15 +106,9 @@ class Reward(
         task = read_task_config(saved.config())
         files.pad_id = read_pad_id(saved.config()) if task and task.yes_or_no else None
 
-    def splits(self) -> Splits[Example]:
-        return self._checked_splits
-
-    @cached_property
-    def _checked_splits(self) -> Splits[Example]:
-        splits = super().splits()
+    def report_examples(self) -> None:
         for reason, count in self._left_out.items():
             logger.warning(f"left out {count:,} pair(s) {reason}")
-        return splits
 
     def examples(self, records: Sequence[RewardRecord], training: bool) -> list[Example]:
         """Encode each pair, but for those that the model could not tell apart by what was judged."""

@@ -110,6 +110,9 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
     def examples(self, records: Sequence[Record], training: bool) -> list[Example]:
         """Encode the records of one source. A record may give several examples, or none."""
 
+    def report_examples(self) -> None:
+        """Log what `examples` has met. This runs once, when all the splits are encoded."""
+
     def splits(self) -> Splits[Example]:
         return self._splits
 
@@ -126,6 +129,7 @@ class TaskObjective(Objective[Example, BatchT], Generic[Record, Example, BatchT]
                     f"at data.seq_len={self.setup.seq_len}."
                 )
         self._report_truncation(splits)
+        self.report_examples()
         if self.setup.config.eval.max_batches:  # the first rows of a sorted table are all of one class
             order = Stream(self.setup.config.data.split_seed).fork("valid")
             for name, examples in splits["valid"].items():

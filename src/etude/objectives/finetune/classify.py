@@ -246,7 +246,7 @@ class ClassifyBase(HeadObjective[RecordT, ExampleT, ClassBatch]):
         if self.problem == "regression":
             scores, labels = scores * self.scale + self.shift, (targets * self.scale + self.shift).tolist()
         elif self.problem == "multi_label":
-            task = replace(task, thresholds=tuple(self.thresholds.double().sigmoid().tolist()))
+            task = replace(task, thresholds=self._threshold_probabilities())
             labels = [list(compress(self.labels, row)) for row in targets.tolist()]
         else:
             labels = [self.labels[index] for index in targets.tolist()]

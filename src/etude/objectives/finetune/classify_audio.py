@@ -12,7 +12,7 @@ from etude.data.sampler import Splits
 from etude.errors import ConfigError
 from etude.model.backbone import ModelInput
 from etude.model.config import MIX
-from etude.objectives.audio import AudioReader, Utterance, audio_defaults
+from etude.objectives.audio import AudioReader, Utterance, audio_columns, audio_defaults
 from etude.objectives.finetune.base import BUCKETED_BATCHES
 from etude.objectives.finetune.classify import ClassifyBase
 from etude.objectives.setup import Setup
@@ -50,9 +50,7 @@ class ClassifyAudio(ClassifyBase[AudioRecord, Utterance]):
         layer, layers = setup.options.layer, setup.architecture.layers
         if layer != MIX and not -layers - 1 <= layer <= layers:
             raise ConfigError(f"objective.layer={layer}, but the model has 0 (the embeddings) to {layers}.")
-        data = setup.config.data
-        times = None if data.segment_columns is None else tuple(data.segment_columns)
-        super().__init__(setup, layer=layer, audio_column=data.audio_column, segment_columns=times)
+        super().__init__(setup, layer=layer, **audio_columns(setup.config))
         self.audio = AudioReader(setup)
 
     def examples(self, records: Sequence[AudioRecord], training: bool) -> list[Utterance]:

@@ -21,7 +21,6 @@ from etude.data.chat.encode import EncodedChat
 from etude.data.chat.template import TUNED_ON_CHAT, ChatTemplate
 from etude.data.collate import ScoredInputs
 from etude.data.io.rows import naming_place
-from etude.data.sampler import Splits
 from etude.data.text.masking import InfillTokens
 from etude.data.text.tokenizer import Tokenizer
 from etude.errors import ConfigError, ModelError
@@ -86,12 +85,8 @@ class Instruct(ChatObjective[ChatRecord, Example, InstructBatch]):
         self.model = setup.main_network(InfillingLM if self.marks else CausalLM)
         self._counts = Counter[str]()  # what `examples` has met, over all the splits
 
-    def splits(self) -> Splits[Example]:
-        return self._checked_splits
-
-    @cached_property
-    def _checked_splits(self) -> Splits[Example]:
-        splits, counts = super().splits(), self._counts
+    def report_examples(self) -> None:
+        counts = self._counts
         fills = f"whose prompt fills data.seq_len={self.setup.seq_len}"
         if counts["rows left out"]:
             logger.warning(f"left out {counts['rows left out']:,} row(s) {fills}")
@@ -108,7 +103,6 @@ class Instruct(ChatObjective[ChatRecord, Example, InstructBatch]):
                 f"and each of {counts['answers']:,} answers follows its inference prompt token for token, "
                 f"in {counts['sequences']:,} sequences"
             )
-        return splits
 
     def examples(self, records: Sequence[ChatRecord], training: bool) -> list[Example]:
         """Encode each row as one example, or as several if one sequence cannot hold all of its turns."""

@@ -30,7 +30,7 @@ from etude.tasks.questions import (
     WINDOW_TOKENS,
     Window,
     WindowedQuestion,
-    choose_answer,
+    choose_answers,
     encode_questions,
     score_answer,
 )
@@ -138,21 +138,14 @@ class Qa(HeadObjective[Question, Example, QaBatch]):
         terms = {"loss": F.cross_entropy(by_window, batch.targets, reduction="sum") / 2}
         if self.training:
             return Output(terms, {"truncated": batch.truncated})
-        answers = self._choose_answers(logits.cpu(), batch.examples)
+        questions, task = [example.encoded for example in batch.examples], self.model.task
+        answers = choose_answers(questions, logits.cpu(), task, task.abstains)
         return self._score(terms, answers, batch)
 
     def baseline_output(self, batch: QaBatch) -> Output | None:
         """Say that no question has an answer, which is right for those that have none."""
         silence = [{"prediction": ""}] * len(batch.examples)
         return self._score({}, silence, batch) if self.model.task.abstains else None
-
-    def _choose_answers(self, logits: Tensor, examples: Sequence[Example]) -> list[Answer]:
-        by_window = iter(logits.split([len(own.outputs) for each in examples for own in each.windows]))
-        longest, abstains = self.model.task.max_answer_tokens or USUAL_ANSWER_TOKENS, self.model.task.abstains
-        return [
-            choose_answer(each.encoded, [next(by_window) for _ in each.windows], longest, abstains)
-            for each in examples
-        ]
 
     def _score(self, terms: Tensors, answers: Sequence[Answer], batch: QaBatch) -> Output:
         questions = [example.encoded.question for example in batch.examples]

@@ -28,7 +28,7 @@ from etude.model.backbone import ModelInput
 from etude.model.config import CTC, SPEECH_DECODER
 from etude.model.encoder_decoder import EncoderDecoderInput
 from etude.model.heads import WaveEncoder
-from etude.objectives.audio import AudioReader, audio_defaults
+from etude.objectives.audio import AudioReader, audio_columns, audio_defaults
 from etude.objectives.base import Batch, BatchT, HeldOutScores, Output, Precision, Tensors
 from etude.objectives.finetune.base import BUCKETED_BATCHES, HeadObjective
 from etude.objectives.finetune.seq2seq import set_generation
@@ -69,9 +69,7 @@ class Transcribe(HeadObjective[AudioRecord, Example, BatchT]):
         import_speech_library("jiwer")  # now, and not at the first validation
 
     def build_network(self, labels: Sequence[str], **details: Any) -> Any:
-        data = self.setup.config.data
-        times = None if data.segment_columns is None else tuple(data.segment_columns)
-        return super().build_network(labels, audio_column=data.audio_column, segment_columns=times)
+        return super().build_network(labels, **details, **audio_columns(self.setup.config))
 
     @abstractmethod
     def encode(self, clip: Clip, text: str) -> Example | str:
