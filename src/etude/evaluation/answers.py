@@ -162,11 +162,12 @@ def _score_references(model: Model, rows: Sequence[_Encoded]) -> tuple[dict[str,
                 own = TokenRow(tokens[:-1], tokens[first:])
                 own = marks.build_continuation(ids, len(ids) - first) if marks else own
                 pieces.append(KeyedRow((index, scored[first:]), own, 0))
-    nats, counts, done = np.zeros(len(rows)), np.zeros(len(rows)), 0
-    for (index, scored), losses, _ in score_token_rows(model.language_model, [pieces]):
+    nats, counts = np.zeros(len(rows)), np.zeros(len(rows))
+    scores = score_token_rows(model.language_model, [pieces])
+    for done, ((index, scored), losses, _) in enumerate(scores, start=1):
         nats[index] += losses[scored].sum(dtype=np.float64)  # between two answers lies a user's message
         counts[index] += sum(scored)
-        report_progress("Scoring", done := done + 1, len(pieces))
+        report_progress("Scoring", done, len(pieces))
     cut_rows = sum(any(len(ids) > limit for ids, _ in row.sequences) for row in rows)
     if cut_rows:
         logger.warning(

@@ -89,10 +89,12 @@ def retrieve(model: Model, pairs: Sequence[TextPair], dimensions: int | None = N
     queries, found = list(relevant), dict[str, Retrieval]()
     if not queries:
         return found
-    asked, corpus = _embed(model, queries, QUERY, dimensions), _embed(model, documents, DOCUMENT, dimensions)
+    query_vectors = _embed(model, queries, QUERY, dimensions)
+    document_vectors = _embed(model, documents, DOCUMENT, dimensions)
     size = max(1, _COSINES_AT_ONCE // len(documents))
     for first in range(0, len(queries), size):
-        for query, cosines in zip(queries[first:], asked[first : first + size] @ corpus.T, strict=False):
+        by_query = query_vectors[first : first + size] @ document_vectors.T
+        for query, cosines in zip(queries[first : first + size], by_query, strict=True):
             if query in places and places[query] not in relevant[query]:  # it would find only itself
                 cosines[places[query]] = -np.inf
             ranks = _rank(cosines, list(relevant[query]))
@@ -123,10 +125,8 @@ def find_cosines(model: Model, pairs: Sequence[TextPair], dimensions: int | None
 def _embed(model: Model, texts: Sequence[str], prompt: str | None, dimensions: int | None) -> Vectors:
     if (body := model.network.architecture.body) not in (ENCODER, DECODER):
         raise ModelError(f"{model.source} is {body}, and gives no vectors of texts.")
-    options, rows = (
-        EmbedOptions(normalize=True, prompt=prompt, dimensions=dimensions),
-        [[text] for text in texts],
-    )
+    options = EmbedOptions(normalize=True, prompt=prompt, dimensions=dimensions)
+    rows = [[text] for text in texts]
     encoder = model.sentence_encoder(options)
     return np.stack(
         encoder.embed(rows) if encoder else options.embed_texts(model.network, model.tokenizer, rows)

@@ -281,9 +281,8 @@ def score_masked(
     if isinstance(model.network, Discriminator):
         metrics = score_replaced_tokens(model, text, context, probability)
     else:
-        nats, right, counts = (_score_blanks if model.marks else _score_masks)(
-            model, text, context, probability
-        ).T
+        score = _score_blanks if model.marks else _score_masks
+        nats, right, counts = score(model, text, context, probability).T
         if not counts.any():
             raise DataError("There is no text to score.")
         metrics = _token_metrics(nats, counts) | ratio_with_stderr("accuracy", right, counts)

@@ -25,10 +25,8 @@ def evaluate_transcripts(model: Model, data: str, options: EvalOptions) -> EvalR
     label = (
         options.label if options.text.names else options.label.with_default(task.label_columns, table.rows[0])
     )
-    column, rows = (
-        find_transcript_column(table.rows, options.text, label),
-        [table.rows[at] for at in table.scored],
-    )
+    column = find_transcript_column(table.rows, options.text, label)
+    rows = [table.rows[at] for at in table.scored]
     clips = find_clips(network, rows, ColumnChoice(options.audio_column, "--audio-column"))
     references = [read_transcript(row, column) if at in clips else None for at, row in enumerate(rows)]
     scored, answered = table.keep_answered(references)

@@ -162,10 +162,8 @@ class Setup:
         """Build the run's model: a new one, or `model.pretrained`, which may come as an `HFModel` instead."""
         name = task.kind if task else kind.kind
         if task and not find_task(name, self.architecture):
-            wanted, model = (
-                TASKS[name],
-                "model.pretrained" if self.pretrained else "a new model of this recipe",
-            )
+            wanted = TASKS[name]
+            model = "model.pretrained" if self.pretrained else "a new model of this recipe"
             raise ConfigError(
                 f"A {wanted.title} starts from {' or '.join(wanted.bodies)}, but {model} is "
                 f"{self.architecture.body}."

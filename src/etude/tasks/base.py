@@ -208,9 +208,7 @@ class Task:
     peft_task: str | None = None  # its `task_type` in `peft`
     bodies: tuple[str, ...] = (ENCODER, DECODER)  # the kinds of models that can learn it
     model_types: tuple[str, ...] = ()  # the architectures that Etude runs for this task and no other
-    outputs: tuple[str, ...] | None = (
-        None  # the names of its head's outputs, unless those are the data's labels
-    )
+    outputs: tuple[str, ...] | None = None  # the names of its head's outputs, unless those are labels
     usage: str = 'outputs = model(**tokenizer("The", return_tensors="pt"))'  # for a model card
     per_token: bool = False  # whether the head has an output for each token, and not one for the row
     reads_pairs: bool = False  # whether each input is a pair of texts, however many text columns there are

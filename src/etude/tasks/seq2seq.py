@@ -73,13 +73,10 @@ def encode_sources(
     rows = []
     for text in (each if each.startswith(prefix) else prefix + each for each in sources):
         code = _LANGUAGE_CODE.match(text) if tokenizer.sentencepiece else None  # Marian's names the target's
-        rows.append(
-            [
-                f"{code[0]} {tokenizer.cut('source', text[code.end() :])}"
-                if code
-                else tokenizer.cut("source", text)
-            ]
-        )
+        if code:
+            rows.append([f"{code[0]} {tokenizer.cut('source', text[code.end() :])}"])
+        else:
+            rows.append([tokenizer.cut("source", text)])
     return encode_texts(tokenizer.reading_special_tokens, rows, seq_len)  # such as T5's sentinels
 
 

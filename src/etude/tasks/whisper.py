@@ -38,8 +38,9 @@ def _feature_extractor(bands: int) -> Any:
 
 def list_languages(network: EncoderDecoder) -> Mapping[str, int]:
     """Return the token of each language by its code, such as `en`. A model for English alone has none."""
-    generation = network.generation
-    tokens = generation.get("lang_to_id") or {} if generation.get("is_multilingual") else {}
+    if not network.generation.get("is_multilingual"):
+        return {}
+    tokens = network.generation.get("lang_to_id") or {}
     return {token.strip("<|>"): id_ for token, id_ in tokens.items()}
 
 

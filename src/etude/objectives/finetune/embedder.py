@@ -267,10 +267,8 @@ class Embedder(TaskObjective[TextPair, Example, EmbedderBatch]):
 
     def _find_positives(self, features: Tensors) -> Output:
         anchors, positives, negatives = (features[f"keys of {role}"] for role in _ROLES)
-        candidates, targets = (
-            torch.cat([positives, negatives]),
-            torch.arange(len(anchors), device=anchors.device),
-        )
+        candidates = torch.cat([positives, negatives])
+        targets = torch.arange(len(anchors), device=anchors.device)
         # Neither the anchor itself is a negative, nor a positive of any row that has the same anchor.
         matches = (anchors[:, None] == anchors).float() @ (positives[:, None] == candidates).float()
         excluded = ((matches > 0) | (anchors[:, None] == candidates)).scatter(1, targets[:, None], False)
@@ -280,10 +278,8 @@ class Embedder(TaskObjective[TextPair, Example, EmbedderBatch]):
         return Output({"loss": loss}, {"right": accuracy_tally(logits.argmax(dim=1) == targets)})
 
     def _order_pairs(self, features: Tensors) -> Output:
-        cosines, scores = (
-            (features["anchors"] * features["positives"]).sum(dim=1),
-            features["scores"].detach(),
-        )
+        cosines = (features["anchors"] * features["positives"]).sum(dim=1)
+        scores = features["scores"].detach()
         if self.options.loss == "mse":
             return Output({"loss": (cosines - scores / self._largest_score).square().sum()})
         ahead = self.options.scale * (cosines[:, None] - cosines)

@@ -111,7 +111,8 @@ class Instruct(ChatObjective[ChatRecord, Example, InstructBatch]):
         unknown = None if unknown in self.tokenizer.stop_ids + self.tokenizer.affixes[0] else unknown
         for record in with_progress(records):
             with naming_place(record.place):
-                sequences, answers = encoded = self.encoder.encode(record.conversation, limit)
+                encoded = self.encoder.encode(record.conversation, limit)
+            sequences, answers = encoded
             examples += Example.cut(encoded, len(record.conversation.answers), limit)
             left_out = len(record.conversation.answers) - answers
             self._counts.update(

@@ -116,7 +116,8 @@ class Seq2Seq(HeadObjective[Translation, Example, Seq2SeqBatch]):
         sources = encode_sources(tokenizer, [row.source for row in records], self.model.task.prefix, seq_len)
         targets = encode_targets(tokenizer, [row.targets[0] for row in records], seq_len)
         unknown = tokenizer.special_id("unk")
-        if unspelled := training and sum(unknown in each.ids for each in targets):
+        unspelled = sum(unknown in each.ids for each in targets) if training else 0
+        if unspelled:
             logger.warning(
                 f"{unspelled:,} of {len(targets):,} targets have characters that the tokenizer lacks, "
                 "which the model can never write. Add them with tokenizer.add_tokens"

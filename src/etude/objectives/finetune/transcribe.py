@@ -144,10 +144,8 @@ class TranscribeCtc(Transcribe[CtcBatch]):
         super().__init__(setup)
         saved = setup.saved_task.labels if setup.saved_task and setup.saved_task.kind == CTC else ()
         self.labels = ctc.choose_labels((record.target for record in self.records.train), saved)
-        self._indices, self._blank = (
-            {label: at for at, label in enumerate(self.labels)},
-            ctc.find_blank(self.labels),
-        )
+        self._indices = {label: at for at, label in enumerate(self.labels)}
+        self._blank = ctc.find_blank(self.labels)
         self.model = self.build_network(self.labels)
         self._audio = None if isinstance(self.model, WaveEncoder) else AudioReader(setup)
 
@@ -236,14 +234,15 @@ class TranscribeWhisper(Transcribe[WhisperBatch]):
         clips = [each.clip for each in examples[:: max(1, len(examples) // _CLIPS_FOR_LANGUAGE)]]
         candidates = torch.tensor(list(self._languages.values()))
 
-        def hear(some: list[Clip]) -> Tensor:
+        def score_languages(some: list[Clip]) -> Tensor:
             source = whisper.collate_spectrograms(self.model, some)
             inputs, _ = collate_targets(source, self._start[:1], [np.zeros(1, np.int64)] * len(some))
             logits = self.model.outputs(inputs.to(self.model.device)).logits()
             return logits.float().cpu()[:, candidates].log_softmax(dim=1).sum(dim=0)
 
         batches = (clips[at : at + 2] for at in range(0, len(clips), 2))
-        best = int(torch.stack([heard for _, heard in map_batches(hear, batches)]).sum(dim=0).argmax())
+        log_probs = torch.stack([each for _, each in map_batches(score_languages, batches)])
+        best = int(log_probs.sum(dim=0).argmax())
         self.language.fill_(candidates[best])
         logger.info(
             f"The recordings sound like {list(self._languages)[best]}; objective.language names another"
