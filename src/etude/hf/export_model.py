@@ -26,6 +26,7 @@ from etude.hf.import_model import FORMAT, SavedModel
 from etude.hf.inheritance import PROCESSOR_FILES, to_id_list
 from etude.hf.task_config import write_cloze
 from etude.hf.tensor_files import LazyTensor, name_suffix, write_tensors
+from etude.hf.text_section import text_section
 from etude.hf.vocabulary_files import ctc_files, marian_files
 from etude.model.config import WAVE_ENCODER, TransformerConfig
 from etude.model.encoder_decoder import EncoderDecoder
@@ -175,7 +176,7 @@ def _config_with_token_ids(network: Network, tokenizer: Tokenizer) -> dict[str, 
     end, pad = ids["eos_token_id"], ids["pad_token_id"]
     if pad == end and architecture.task is None:
         ids["pad_token_id"] = None  # or `transformers` would freeze the end token's embedding
-    text = config.get("text_config") or config  # a multimodal model keeps its token ids there
+    text = text_section(config)  # a multimodal model keeps its token ids there
     given = _valid_fields(text, architecture.vocab_size)
     text |= {name: id_ for name, id_ in ids.items() if name not in given}
     if architecture.causal and architecture.task and pad is not None:

@@ -35,6 +35,7 @@ from etude.hf.inheritance import read_inherited, with_inherited, without_cross_e
 from etude.hf.limits import check_loadable
 from etude.hf.task_config import read_task_config, with_task_config
 from etude.hf.tensor_files import format_names, is_in_a_block, unused_tensors_warning
+from etude.hf.text_section import text_section
 from etude.model.config import REWARD, TaskConfig, TransformerConfig, with_expert_options
 from etude.model.encoder_decoder import EncoderDecoder
 from etude.model.heads import TaskNetwork
@@ -304,7 +305,7 @@ class Pretrained:
         config = with_task_config(config, task)
         if self._changes_context:
             config = with_backend_context(config, self.architecture())
-        text = config.get("text_config") or config
+        text = text_section(config)
         # A reward model's rows may end in the config's own pad token, and its export takes the tokenizer's.
         if task and (text.get("pad_token_id") is None or kind == REWARD):
             text["pad_token_id"] = tokenizer.special_id("pad")

@@ -6,6 +6,7 @@ from typing import Any, get_args
 
 from etude.hf.backend.loading import to_hf_config, transformers_errors
 from etude.hf.families.converters import FULL, read_rotary, write_rotary
+from etude.hf.text_section import text_section
 from etude.model.config import TransformerConfig
 from etude.model.rotary import RopeType, Rotary
 
@@ -23,7 +24,7 @@ def read_backend_rotary(config: Mapping[str, Any]) -> Rotary | None:
 def with_backend_context(config: dict[str, Any], architecture: TransformerConfig) -> dict[str, Any]:
     """Return a config, as `transformers` writes it in full, with the architecture's context and positions."""
     config = deepcopy(config)
-    text = config.get("text_config") or config
+    text = text_section(config)
     if architecture.positions == "rotary":
         text["max_position_embeddings"] = architecture.max_positions
         _rope_parameters(text).update(write_rotary(architecture.rotary))

@@ -30,6 +30,7 @@ from etude.hf.tensor_files import (
     open_weights,
     without_constants,
 )
+from etude.hf.text_section import text_section
 from etude.model.config import CHOICE, CLASSIFICATION, CTC, SEQ2SEQ, SPEECH_SEQ2SEQ, WAVE, TransformerConfig
 from etude.model.lazy_weights import defer, get_source, set_values, swap_values
 from etude.model.networks import NativeNetwork
@@ -133,7 +134,7 @@ def with_dropout(config: Mapping[str, Any], dropout: float | None, attention: fl
     """Return the config with these dropouts. Architectures name the fields differently, but recognisably."""
     with transformers_errors():
         full = to_hf_config(config).to_dict() | ({_TIED: False} if config.get(_TIED) is False else {})
-    text = full.get("text_config") or full  # only that part of a multimodal model trains
+    text = text_section(full)  # only that part of a multimodal model trains
     for name, value in text.items():
         probability = attention if name.startswith(("attention", "attn")) else dropout
         if probability is not None and isinstance(value, float | int) and _DROPOUT_FIELD.fullmatch(name):

@@ -23,6 +23,7 @@ from etude.hf.peft.targets import body_prefix, parameters_by_short_name
 from etude.hf.peft.tensors import AdapterTensors, Edit
 from etude.hf.task_config import CLOZE_FILE, PROMPTS_FILE
 from etude.hf.tensor_files import LazyTensor, write_tensors
+from etude.hf.text_section import text_section, with_text_section
 from etude.hf.tokenizer import load_tokenizer
 from etude.model.networks import Companion, Network
 
@@ -47,12 +48,12 @@ class AdaptedBase(HubFormatModel):
 
     def config(self) -> dict[str, Any]:
         config = untied(self.with_head) if self.changes.unties else dict(self.with_head)
-        text = dict(config.get("text_config") or config)
+        text = dict(text_section(config))
         if self.changes.vocab_size != self.outline.architecture.vocab_size:
             text["vocab_size"] = self.changes.vocab_size
         if self.outline.architecture.task and self.outline.hf_model and text.get("pad_token_id") is None:
             text["pad_token_id"] = self._own_tokenizer().special_id("pad")  # a classifier's end of a row
-        config = config | {"text_config": text} if config.get("text_config") else text
+        config = with_text_section(config, text)
         check_config(config, self.name)
         return config
 

@@ -12,6 +12,7 @@ from pydantic import Field
 from etude.config.settings import validate_stored
 from etude.errors import ModelError
 from etude.hf.limits import MAX_DIMENSION
+from etude.hf.text_section import text_section, with_text_section
 from etude.utils.files import display_path, read_json
 
 # Etude's file, with the fields of config.json that a run may change and `peft` has no place for: those of a
@@ -123,16 +124,15 @@ class PeftConfig:
 
 def read_positions(config: Mapping[str, Any]) -> dict[str, Any]:
     """Return the fields of a model's config that a longer context changes, if its positions are rotary."""
-    text = config.get("text_config") or config
+    text = text_section(config)
     names = ("max_position_embeddings", "rope_parameters") if text.get("rope_parameters") else ()
     return {name: text[name] for name in names if name in text}
 
 
 def with_positions(config: Mapping[str, Any], positions: Mapping[str, Any]) -> dict[str, Any]:
     """Return a model's config with those fields, and without the older ones that they stand for."""
-    text = config.get("text_config") or config
-    text = {name: value for name, value in text.items() if name not in _OLDER_ROTARY_FIELDS} | dict(positions)
-    return {**config, "text_config": text} if config.get("text_config") else text
+    kept = {name: value for name, value in text_section(config).items() if name not in _OLDER_ROTARY_FIELDS}
+    return with_text_section(config, kept | dict(positions))
 
 
 def _matches(names: str | Iterable[str] | None, name: str) -> bool:
