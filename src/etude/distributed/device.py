@@ -5,7 +5,7 @@ import re
 import socket
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 
@@ -89,7 +89,7 @@ def configure_torch(device: torch.device, config: TrainConfig, sharing: int, fru
     elif device.type == "cpu":
         keep_freed_memory()
     try:
-        with torch.random.fork_rng([device.index] if device.type == "cuda" else []):
+        with _preserve_generators(device):
             yield
     finally:
         torch.set_num_threads(threads)
@@ -118,9 +118,14 @@ def seed_generators(seed: int, device: torch.device) -> None:
 def fork_generators(rank: int, device: torch.device) -> Iterator[None]:
     """Within the block, ranks whose generators agree draw different numbers. Afterwards they agree again."""
     seed = int(torch.randint(2**62, ())) + rank
-    with torch.random.fork_rng([device.index] if device.type == "cuda" else []):
+    with _preserve_generators(device):
         seed_generators(seed, device)
         yield
+
+
+def _preserve_generators(device: torch.device) -> AbstractContextManager[None]:
+    """Return a context that ends by restoring the CPU's global generator, and this device's under CUDA."""
+    return torch.random.fork_rng([device.index] if device.type == "cuda" else [])
 
 
 def total_memory(device: torch.device) -> int:

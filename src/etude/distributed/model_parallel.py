@@ -19,7 +19,7 @@ from etude.distributed.device import fork_generators
 from etude.model.attention import Attention, QueriesAndKeys
 from etude.model.experts import Experts, SparseMLP, StackedLinear
 from etude.model.layers import MLP, Embedding, Linear, OutputLayer, Projection, RMSNorm
-from etude.model.networks import Network
+from etude.model.networks import find_networks
 from etude.ops.collectives import all_to_all, copy_to_group, max_over_group, sum_over_group
 from etude.ops.cross_entropy import VocabularySplit
 from etude.ops.grouped import Groups, add_biases, grouped_linear
@@ -33,8 +33,7 @@ Split = Literal["column", "row", "vocabulary"]  # a rank has some of a layer's o
 
 def find_split_layers(root: nn.Module, size: int = 1) -> dict[Any, Split]:
     """Return the layers that tensor parallelism divides between `size` ranks, and how it divides each."""
-    networks = (net for net in root.modules() if isinstance(net, Network))
-    splittable = (network for network in networks if network.capabilities.tensor_parallel)
+    splittable = (network for network in find_networks(root) if network.capabilities.tensor_parallel)
     vocabulary = {tensor for network in splittable for tensor in network.vocabulary_tensors()}
     splits: dict[Any, Split] = {}
     for module in root.modules():

@@ -28,7 +28,7 @@ from etude.model.experts import SparseMLP
 from etude.model.frozen import find_frozen_matrices, match_saved_dtypes, round_frozen
 from etude.model.lazy_weights import keep_unrounded, materialize, swap_values
 from etude.model.masks import SeparateRunsMask, VarlenMask
-from etude.model.networks import Network
+from etude.model.networks import find_networks
 from etude.model.transformer import Block
 from etude.ops.matmul import choose_packed, pack_weights
 
@@ -84,9 +84,8 @@ class ParallelModel:
             if gathered is not None:  # its weights come in 16 bits for samples too, where autocast is off
                 block.forward = torch.autocast(device.type, gathered)(block.forward)
         if device.type == "mps":
-            for part in module.modules():
-                if isinstance(part, Network):
-                    part.allow_frozen_dropout_on_mps()
+            for network in find_networks(module):
+                network.allow_frozen_dropout_on_mps()
         self._sharded = hasattr(module, "reshard")
         if not context.shards_weights and context.world_size > 1:
             exchange = DTYPES[config.parallel.exchange]

@@ -136,3 +136,8 @@ class SparseMLP(nn.Module):
         even_share = choices.sum(dim=(1, 2), keepdim=True) / self.architecture.experts
         capacity = (even_share * self.architecture.expert_capacity).ceil().clamp_min(_MIN_CAPACITY)
         return layout.unpad(choices.cumsum(dim=1) > capacity)
+
+
+def find_routers(root: nn.Module) -> set[OutputLayer]:
+    """Return the router of each mixture of experts within `root`."""
+    return {module.router for module in root.modules() if isinstance(module, SparseMLP)}

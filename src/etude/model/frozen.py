@@ -10,11 +10,11 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from etude.model.experts import SparseMLP, StackedLinear
+from etude.model.experts import StackedLinear, find_routers
 from etude.model.layers import Embedding, Linear
 from etude.model.lazy_weights import Source, defer, get_source, has_source, read_stored, store_as, swap_values
 from etude.model.lora import base_parameters, is_transposed
-from etude.model.networks import Network
+from etude.model.networks import Network, find_networks
 from etude.ops.matmul import PackedParameter
 from etude.ops.storage import NF4_BLOCK, empty_nf4, full_shape, is_nf4, round_to_nf4
 from etude.utils.logging import logger
@@ -32,8 +32,11 @@ def find_frozen_matrices(root: nn.Module, trains: bool = True) -> set[Tensor]:
         root,
         *(part for name in getattr(root, "frozen", ()) for part in root.get_submodule(name).modules()),
     }
-    networks = (module for module in root.modules() if isinstance(module, Network))
-    networks = (net for net in networks if net in declared or any(p.requires_grad for p in net.parameters()))
+    networks = [
+        net
+        for net in find_networks(root)
+        if net in declared or any(p.requires_grad for p in net.parameters())
+    ]
     matrices = {weight for network in networks for _, weight in _list_matrices(network)}
     return {weight for weight in matrices if not (trains and weight.requires_grad)}
 
@@ -54,10 +57,8 @@ def narrow(network: Network, dtype: torch.dtype) -> None:
 def find_roundable(root: nn.Module) -> list[Tensor]:
     """Return the frozen matrices that every 16-bit pass would cast, unless they are in its dtype."""
     frozen = find_frozen_matrices(root)
-    networks = (module for module in root.modules() if isinstance(module, Network))
-    return list(
-        dict.fromkeys(each for net in networks for each in _list_cast_matrices(net) if each in frozen)
-    )
+    cast = (weight for network in find_networks(root) for weight in _list_cast_matrices(network))
+    return list(dict.fromkeys(weight for weight in cast if weight in frozen))
 
 
 def find_unsaved(root: nn.Module) -> set[Tensor]:
@@ -145,7 +146,7 @@ def dequantize(network: Network) -> None:
 def _list_matrices(network: Network) -> Iterator[tuple[nn.Module, Tensor]]:
     """Yield each of the base model's matrices that a pass can widen, with the layer that holds it."""
     base = set(base_parameters(network).values())
-    routers = {module.router for module in network.modules() if isinstance(module, SparseMLP)}
+    routers = find_routers(network)
     for layer in (network.hf_model or network).modules():
         widens = network.hf_model is not None or isinstance(layer, Linear | Embedding | StackedLinear)
         for name, weight in layer.named_parameters(recurse=False) if widens and layer not in routers else ():
@@ -159,7 +160,7 @@ def _list_matrices(network: Network) -> Iterator[tuple[nn.Module, Tensor]]:
 
 def _list_cast_matrices(network: Network) -> Iterator[Tensor]:
     """Yield what autocast rounds: the blocks' matrices, with any adapter's, and that onto the vocabulary."""
-    routers = {module.router for module in network.modules() if isinstance(module, SparseMLP)}
+    routers = find_routers(network)
     in_blocks = (layer for block in network.blocks for layer in block.modules() if layer not in routers)
     for layer in (*in_blocks, *find_vocabulary_layers(network)):
         for name, weight in layer.named_parameters(recurse=False):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from etude.errors import ConfigError
-from etude.model.experts import SparseMLP, StackedBranchOutput
+from etude.model.experts import StackedBranchOutput, find_routers
 from etude.model.layers import BranchOutput, OutputLayer
 from etude.model.transformer import Block, Transformer
 from etude.ops.storage import is_compact, is_nf4, pack_nf4, widen
@@ -172,7 +172,7 @@ def initialise(network: Any, scheme: str, stream: Stream) -> None:
     Each tensor has its own random stream, so none depends on the others.
     """
     outputs = {id(module.weight) for module in network.modules() if isinstance(module, OutputLayer)}
-    routers = {id(module.router.weight) for module in network.modules() if isinstance(module, SparseMLP)}
+    routers = {id(router.weight) for router in find_routers(network)}
     embeddings = network.transformer.embeddings
     # Where rotation tells positions apart from the start, random embeddings would only be noise.
     zeroed = (embeddings.positions, embeddings.spans) if network.architecture.rotary_places else ()

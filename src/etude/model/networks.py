@@ -143,6 +143,11 @@ class Network(nn.Module, ABC):
         """Avoid PyTorch's fused attention where it would refuse dropout. Etude's own always does."""
 
 
+def find_networks(root: nn.Module) -> list[Network]:
+    """Return the networks within `root`, such as an objective's, in the order of its modules."""
+    return [module for module in root.modules() if isinstance(module, Network)]
+
+
 class TokenPredictor(Network, ABC):
     """A language model. Tokens are flat, and `scored` indexes those to predict at, or is None for all."""
 

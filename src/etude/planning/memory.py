@@ -146,7 +146,9 @@ class _Rank:
     def __init__(self, run: DryRun, strategy: Strategy, size: int | None) -> None:
         self._run, self._strategy, self._trained = run, strategy, run.update_cost.state.keys()
         self._size = run.phase.micro_batch_size(strategy, run.machine) if size is None else size
-        self._gather_dtype = gather_dtype(strategy.shard, DTYPES[run.machine.precision])
+        self._dtype = dtype = DTYPES[run.machine.precision]
+        self._gather_dtype = gather_dtype(strategy.shard, dtype)
+        self._offloads = strategy.offload and run.machine.device != "cpu"
         self._accumulates = 0 < self._size < run.phase.rows_per_rank(strategy)
         self._divisors = 1, strategy.tensor, strategy.tensor * strategy.expert  # indexed by `DividedBy`
         self._shards_weights = strategy.shard or self._divisors[-1] > 1
@@ -156,7 +158,6 @@ class _Rank:
         with_fsdp = in_a_replica // strategy.tensor, in_a_replica, in_a_replica
         divisors = with_fsdp if strategy.shard else self._divisors
         shares = {parameter: 1 / divisors[weight.divided_by] for parameter, weight in run.weights.items()}
-        dtype = DTYPES[run.machine.precision]
         self._rounds = rounds_frozen_weights(run.machine.device, dtype, self._shards_weights)
         rounded = {
             p for p, info in run.weights.items() if self._rounds and info.is_roundable and p.dtype != dtype
@@ -171,10 +172,8 @@ class _Rank:
     def estimate(self, resident: int) -> Memory:
         run, phase, strategy = self._run, self._run.phase, self._strategy
         on_cpu, state = run.machine.device == "cpu", (self._weights, self._gradients, self._optimizer)
-        offloads = strategy.offload and not on_cpu
-
         activations = max(
-            self._pass_bytes(), self._rollout_bytes(), 0 if offloads else run.update_cost.scratch
+            self._pass_bytes(), self._rollout_bytes(), 0 if self._offloads else run.update_cost.scratch
         )
         reallocated = activations + (0 if self._shards_weights else self._gradients)
         if not on_cpu:
@@ -188,11 +187,11 @@ class _Rank:
 
         compiles = self._shards_weights or strategy.activation_checkpointing or phase.config.train.compile
         code = _KERNELS_BYTES + (_COMPILER_BYTES if compiles else 0)
-        weights, gradients, optimizer = (0 if offloads else round(part) for part in state)
+        weights, gradients, optimizer = (0 if self._offloads else round(part) for part in state)
         if on_cpu and not self._shards_weights:
-            weights += count_packed_bytes(run.objective, DTYPES[run.machine.precision])
+            weights += count_packed_bytes(run.objective, self._dtype)
         process = resident + code if on_cpu else _ACCELERATOR_BYTES
-        on_host = sum(state) if offloads else self._unrounded
+        on_host = sum(state) if self._offloads else self._unrounded
         exchange = round(self._exchange_bytes())
         return Memory(weights, gradients, optimizer, round(activations), exchange, process, round(on_host))
 
@@ -211,7 +210,7 @@ class _Rank:
 
     def _rollout_bytes(self) -> float:
         """Return what generating a step's answers adds to the rest, while there are no gradients."""
-        run, phase, dtype = self._run, self._run.phase, DTYPES[self._run.machine.precision]
+        run, phase, dtype = self._run, self._run.phase, self._dtype
         network, rows = run.objective.networks()["model"], phase.rows_per_rank(self._strategy)
         if not isinstance(run.objective, OnPolicy):
             return 0.0
@@ -238,8 +237,7 @@ class _Rank:
             for own in blocks
         )
         # Gradients that wait for the replicas' exchange are on the device, even if the others are offloaded.
-        offloads = self._strategy.offload and self._run.machine.device != "cpu"
-        waiting = self._gradients if offloads and self._replicas > 1 and self._accumulates else 0
+        waiting = self._gradients if self._offloads and self._replicas > 1 and self._accumulates else 0
         return self._gathered_bytes(root) + 2 * root_gradients + max(in_transit, default=0) + waiting
 
     def _gathered_bytes(self, parameters: Iterable[Tensor], most_per_value: int = 4) -> float:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from etude.model.layers import Linear, OutputLayer
-from etude.model.networks import Network
+from etude.model.networks import find_networks
 from etude.ops.linear import linear
 from etude.ops.storage import full_shape, is_compact, is_nf4, widen
 
@@ -28,8 +28,8 @@ Step = Callable[[Tensor], Tensor]
 
 def widen_in_passes(root: nn.Module) -> None:
     """Make each `transformers` model within `root` compute in fp32 with its small weights, once loaded."""
-    for network in root.modules():
-        if isinstance(network, Network) and network.hf_model is not None:
+    for network in find_networks(root):
+        if network.hf_model is not None:
             # FSDP gathers a block's weights only for that block's own call.
             for block in network.blocks:
                 _wrap_modules(block, set())

@@ -19,7 +19,7 @@ from etude.hf.download import (
     find_file,
 )
 from etude.hf.import_model import HubFormatModel, SavedModel, check_config, load_network, untied
-from etude.hf.peft.targets import body_prefix, parameters_by_short_name
+from etude.hf.peft.targets import body_prefix, parameters_by_short_name, vocabulary_matrices
 from etude.hf.peft.tensors import AdapterTensors, Edit
 from etude.hf.task_config import CLOZE_FILE, PROMPTS_FILE
 from etude.hf.tensor_files import LazyTensor, write_tensors
@@ -104,14 +104,14 @@ class AdaptedBase(HubFormatModel):
     def _vocabulary(self) -> list[str]:
         """The short names of the embedding, and then of any output layer's weight."""
         parameters = parameters_by_short_name(self.outline).items()
-        tables = dict.fromkeys(tensor for tensor in self.outline.vocabulary_tensors() if tensor.ndim == 2)
-        return [name for table in tables for name, parts in parameters if parts[0] is table]
+        matrices = dict.fromkeys(vocabulary_matrices(self.outline))
+        return [name for matrix in matrices for name, parts in parameters if parts[0] is matrix]
 
     @property
     def _ties(self) -> bool:
         """Whether the base's config ties those two."""
-        tables = [tensor for tensor in self.outline.vocabulary_tensors() if tensor.ndim == 2]
-        return len(self._vocabulary) == 2 and tables[0] is tables[-1]
+        matrices = vocabulary_matrices(self.outline)
+        return len(self._vocabulary) == 2 and matrices[0] is matrices[-1]
 
     @cached_property
     def _weights(self) -> dict[str, LazyTensor]:

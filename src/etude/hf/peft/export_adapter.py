@@ -27,6 +27,7 @@ from etude.hf.peft.targets import (
     find_targets,
     parameters_by_short_name,
     short_name,
+    vocabulary_matrices,
 )
 from etude.hf.peft.tensors import PREFIX, ROWS
 from etude.hf.task_config import read_task_config, with_task_config, write_cloze
@@ -100,16 +101,16 @@ def write_lora(
 
 
 def _modules_to_save(network: Network, trained: Mapping[str, LazyTensor]) -> list[str]:
-    """List a task's head, and any table that an imported adapter trains and its base may tie to the other."""
+    """List a task's head, and any untied embedding or output layer that an imported adapter trains."""
     assert network.lora is not None
     prefix, parameters, modules = body_prefix(network), parameters_by_short_name(network), set[str]()
-    tables = [tensor for tensor in network.vocabulary_tensors() if tensor.ndim == 2]
+    embeddings = set(vocabulary_matrices(network))
     for name in trained:
         if network.architecture.task and ("pooler" in name or not name.startswith(prefix)):
             modules.add("pooler" if "pooler" in name else name.partition(".")[0])
-        elif network.lora.trains_whole and len(set(tables)) == 2:
-            is_table = parameters.get(short_name(network, name), [None])[0] in set(tables)
-            modules |= {name.rpartition(".")[0]} if is_table else set()
+        elif network.lora.trains_whole and len(embeddings) == 2:
+            is_embedding = parameters.get(short_name(network, name), [None])[0] in embeddings
+            modules |= {name.rpartition(".")[0]} if is_embedding else set()
     return sorted(modules)
 
 

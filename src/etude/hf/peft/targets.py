@@ -123,6 +123,11 @@ def parameters_by_short_name(network: Network) -> dict[str, list[Tensor]]:
     }
 
 
+def vocabulary_matrices(network: Network) -> list[Tensor]:
+    """Return the weight of the token embedding, and then of any output layer. A tied one appears twice."""
+    return [tensor for tensor in network.vocabulary_tensors() if tensor.ndim == 2]
+
+
 def body_prefix(network: Network) -> str:
     """Return how the names in the body begin, in a `transformers` model that has a head."""
     family = _find_family(network)
