@@ -152,7 +152,7 @@ class DistributedContext:
         self.heartbeat.beat()
 
     def watched(self) -> AbstractContextManager[None]:
-        """Within the block, a rank that does not tick for `parallel.timeout_minutes` counts as hung."""
+        """Within the block, a rank that does not `beat` for `parallel.timeout_minutes` counts as hung."""
         return self.heartbeat.watching(True)
 
     def unwatched(self) -> AbstractContextManager[None]:

@@ -210,7 +210,7 @@ class Watchdog:
 
     def _fail(self, failure: str, recoverable: bool = False) -> None:
         if not self._failed.is_set():
-            self._heartbeat.recoverable = recoverable  # first, since `tick` looks only at `failure`
+            self._heartbeat.recoverable = recoverable  # first, since `beat` looks only at `failure`
             self._heartbeat.failure = failure + self._heartbeat.remedy
             self._failed.set()
             self._send({"failure": failure, "recoverable": recoverable})

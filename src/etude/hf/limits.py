@@ -97,9 +97,8 @@ def check_consistent(sizes: TransformerConfig) -> None:
         dim = rotary.dim(sizes.head_dim)
         if (dim % 2 or not dim) and (sizes.positions == "rotary" or sizes.rotary_places):
             raise ModelError(f"Rotary positions need heads of an even size, not {dim}.")
-        if rotary.switches_at and {len(rotary.short_factor or ()), len(rotary.long_factor or ())} != {
-            dim // 2
-        }:
+        lengths = {len(rotary.short_factor or ()), len(rotary.long_factor or ())}
+        if rotary.switches_at and lengths != {dim // 2}:
             raise ModelError(f"short_factor and long_factor should each have {dim // 2} numbers.")
     if sizes.positions == "relative" and sizes.max_positions > MAX_DISTANCES:
         raise ModelError(

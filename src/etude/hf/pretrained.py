@@ -55,7 +55,7 @@ from etude.utils.files import RECORD_FILE
 from etude.utils.logging import logger
 from etude.utils.rng import Stream
 
-_POSITION_TABLES = ("transformer.embeddings.positions.weight", "transformer.embeddings.spans.weight")
+_POSITION_EMBEDDINGS = ("transformer.embeddings.positions.weight", "transformer.embeddings.spans.weight")
 _FIELDS_ONCE_IGNORED = (  # see `upgrade_saved_configs`
     "is_causal",
     "layer_types",
@@ -215,11 +215,8 @@ class Pretrained:
     def _extend_context(self, saved: TransformerConfig) -> TransformerConfig:
         if not self._changes_context:
             return saved
-        model, saved, family = (
-            self.settings,
-            self.with_positions(saved),
-            FAMILIES.get(self.config["model_type"]),
-        )
+        model, saved = self.settings, self.with_positions(saved)
+        family = FAMILIES.get(self.config["model_type"])
         if (model.rope_factor or 1) > 1 and (
             saved.rotary.switches_at or (family and not family.stretches_rotary)
         ):
@@ -401,7 +398,7 @@ def _copy_weights(saved: Network, network: Network, kept_layers: Sequence[int]) 
     for name, parameter in network.named_parameters():
         saved_name = re.sub(r"(?<=blocks\.)\d+", lambda block: str(kept_layers[int(block[0])]), name)
         original = originals.get(saved_name, originals.get(saved_name.replace(".experts.", ".")))
-        if original is not None and name in _POSITION_TABLES:
+        if original is not None and name in _POSITION_EMBEDDINGS:
             first = network.architecture.positions_after + 1
             defer(parameter, partial(_read_positions, get_source(original), first, len(parameter)))
         elif original is not None:

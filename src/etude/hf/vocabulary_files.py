@@ -54,12 +54,12 @@ def marian_files(tokenizer: Tokenizer) -> dict[str, str | bytes]:
 
 
 def with_ctc_files(config: Mapping[str, Any], find: Callable[[str], Path | None]) -> dict[str, Any]:
-    """Return a wav2vec2 model's config with what its other files say: how it hears, and any head's labels."""
+    """Return a wav2vec2 config with what its other files say: how it scales audio, and any head's labels."""
     completed = dict(config)
     if "do_normalize" not in config and (path := find(PREPROCESSOR_FILE) or find(_PROCESSOR_FILE)):
-        hearing = read_json(path, ModelError)
-        hearing = validate_stored(dict[str, Any], hearing.get("feature_extractor", hearing), str(path))
-        completed["do_normalize"] = bool(hearing.get("do_normalize", True))
+        extractor = read_json(path, ModelError)
+        extractor = validate_stored(dict[str, Any], extractor.get("feature_extractor", extractor), str(path))
+        completed["do_normalize"] = bool(extractor.get("do_normalize", True))
     if "etude_task" in config or not "".join(config.get("architectures") or ()).endswith("ForCTC"):
         return completed
     path = find(VOCABULARY_FILE)
@@ -85,13 +85,13 @@ def ctc_files(architecture: TransformerConfig, masks_padding: bool) -> dict[str,
         f"{role}_token": token if token in labels else None
         for role, token in (("bos", "<s>"), ("eos", "</s>"))
     }
-    hearing: dict[str, object] = {
+    extractor: dict[str, object] = {
         "do_normalize": architecture.normalise,
         "return_attention_mask": masks_padding,
     }
-    hearing |= {"processor_class": "Wav2Vec2Processor"}  # for an adapter, which has no config to tell by
+    extractor |= {"processor_class": "Wav2Vec2Processor"}  # for an adapter, which has no config to tell by
     return {
         VOCABULARY_FILE: json.dumps({label: index for index, label in enumerate(labels)}, ensure_ascii=False),
         SETTINGS_FILE: to_json(roles | {"tokenizer_class": "Wav2Vec2CTCTokenizer"}),
-        PREPROCESSOR_FILE: to_json(hearing | {"feature_extractor_type": "Wav2Vec2FeatureExtractor"}),
+        PREPROCESSOR_FILE: to_json(extractor | {"feature_extractor_type": "Wav2Vec2FeatureExtractor"}),
     }

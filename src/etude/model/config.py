@@ -156,15 +156,11 @@ class TransformerConfig:
     @property
     def body(self) -> str:
         """The kind of body that it is, which decides the tasks that it can learn."""
+        if self.decoder_layers:
+            return SPEECH_DECODER if self.audio else ENCODER_DECODER
         if self.audio:
-            return (
-                SPEECH_DECODER
-                if self.decoder_layers
-                else WAVE_ENCODER
-                if self.features == WAVE
-                else SPEECH_ENCODER
-            )
-        return ENCODER_DECODER if self.decoder_layers else DECODER if self.causal else ENCODER
+            return WAVE_ENCODER if self.features == WAVE else SPEECH_ENCODER
+        return DECODER if self.causal else ENCODER
 
     @property
     def frame_dim(self) -> int:

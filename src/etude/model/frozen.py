@@ -79,12 +79,11 @@ def round_frozen(
     """
     unsaved, originals = find_unsaved(root), {}
     for weight in find_roundable(root):
-        rounded, is_read = (
-            torch.empty(weight.shape, dtype=dtype, device=device),
-            weight not in from_checkpoint,
-        )
+        rounded = torch.empty(weight.shape, dtype=dtype, device=device)
+        is_read = weight not in from_checkpoint
         if is_read:
-            rounded.copy_(values := read_stored(weight, "cpu", keeps_16_bits=True))
+            values = read_stored(weight, "cpu", keeps_16_bits=True)
+            rounded.copy_(values)
         else:
             values = torch.empty(weight.shape, dtype=from_checkpoint[weight])
         if saves and values.dtype != dtype and weight not in unsaved:

@@ -119,10 +119,8 @@ class GatheredVarlenMask(NamedTuple):
     @classmethod
     def of(cls, layout: Layout, rows: KeyIndices, cache: SlotPool | None) -> "GatheredVarlenMask":
         """Return the mask for rows whose keys are at these indices."""
-        device, keys = (
-            layout.positions.device,
-            [block.keys for block in _Block.cut(rows, layout.window, True)],
-        )
+        device = layout.positions.device
+        keys = [block.keys for block in _Block.cut(rows, layout.window, whole=True)]
         bounds, key_bounds = (
             to_device(np.cumsum([0, *lengths], dtype=np.int32), device)
             for lengths in (rows.queries, map(len, keys))

@@ -82,7 +82,8 @@ def as_saved(weight: Tensor) -> Tensor:
     moved = kept.to(weight.device)
     same = moved.to(weight.dtype) == weight
     if not same.all():
-        keep_unrounded(weight, kept := torch.where(same, moved.float(), weight.float()).cpu())
+        kept = torch.where(same, moved.float(), weight.float()).cpu()
+        keep_unrounded(weight, kept)
     return kept
 
 

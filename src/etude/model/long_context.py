@@ -103,10 +103,10 @@ def lengthened(
         network.architecture = network.transformer.architecture = own
 
 
-def repeat_positions(table: Tensor, first: int, rows: int) -> Tensor:
-    """Grow a table of learned positions to `rows` by repeating those from `first` on, as Longformer did.
+def repeat_positions(embedding: Tensor, first: int, rows: int) -> Tensor:
+    """Grow an embedding of learned positions to `rows` by repeating those from `first` on, as Longformer did.
 
     A short text reads as it did, and in a long one most tokens have neighbours at the offsets they know.
     """
-    new = torch.arange(len(table), rows)
-    return torch.cat([table, table[first + (new - first) % (len(table) - first)]])
+    new = torch.arange(len(embedding), rows)
+    return torch.cat([embedding, embedding[first + (new - first) % (len(embedding) - first)]])

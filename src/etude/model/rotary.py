@@ -63,7 +63,9 @@ class Rotary:
     @property
     def yarn_reach(self) -> float:
         """How far YaRN has stretched them, or 0. Qwen's configs do not count that in their context."""
-        return (self.factor or 0) * (self.original_max_position_embeddings or 0) * (self.rope_type == "yarn")
+        if self.rope_type != "yarn":
+            return 0
+        return (self.factor or 0) * (self.original_max_position_embeddings or 0)
 
     def stretched(self, factor: float, original: int) -> "Rotary":
         """Return positions that reach `factor` times as far: by their own method, or YaRN from `original`."""

@@ -79,8 +79,8 @@ class Transformer(nn.Module):
         If the tokens are split between ranks, each takes its own through the blocks, and all get the result.
         """
         contexts = contexts or self.attention_contexts(inputs.layout)
-        split, wanted = contexts[0].split, inputs.output_positions
-        in_last_block, at_the_end = (wanted, None) if split is UNSPLIT else (None, wanted)
+        split, positions = contexts[0].split, inputs.output_positions
+        in_last_block, at_the_end = (positions, None) if split is UNSPLIT else (None, positions)
         x = split.own(layers.embeddings(inputs))
         aux_losses = []
         with split.own_randomness(x.device):

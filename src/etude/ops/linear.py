@@ -69,7 +69,7 @@ def _rows_in_cache(weight: Tensor) -> int:
 
 
 def _project_few_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """The cost of few rows is that of reading the weight, which MKL would go over several times."""
+    """Project a few rows. Their cost is that of reading the weight, which MKL would do several times."""
     rows = x.shape[0]
     if rows == 1 and bias is not None:
         return torch.addmv(bias, weight, x[0])[None]

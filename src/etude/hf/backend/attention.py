@@ -41,7 +41,7 @@ class _Pass(NamedTuple):
 
 
 class _Layer(NamedTuple):
-    """An `AttentionLayer`."""
+    """What a mask needs to know of a `transformers` attention module, as an `AttentionLayer`."""
 
     index: int  # type: ignore[assignment]
     scale: float

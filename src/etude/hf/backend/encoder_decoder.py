@@ -42,7 +42,8 @@ class HFEncoderDecoder(HFModel, EncoderDecoder):
 
     @property
     def token_embedding(self) -> nn.Module:
-        return self._stacks[bool(self.architecture.audio)].embed_tokens
+        encoder, decoder = self._stacks
+        return (decoder if self.architecture.audio else encoder).embed_tokens
 
     @property
     def start_id(self) -> int:

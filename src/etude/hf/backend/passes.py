@@ -144,7 +144,7 @@ def _list_short_limits(rope: Any) -> Iterator[int]:
 
 
 def _most_passes(passes: int, device: torch.device) -> int:
-    """FSDP gathers a block's weights in each pass, so every rank must make as many passes as any does."""
+    """Return the most passes that any rank needs. All must make as many, since FSDP gathers in each."""
     most = torch.tensor(passes, device=device)
     dist.all_reduce(most, dist.ReduceOp.MAX)
     return int(most)

@@ -56,9 +56,8 @@ class Family:
 
     model_type: str  # as in config.json
     classes: Mapping[str, str]  # kind -> HF class. The first is the family's usual kind.
-    missing_classes: tuple[
-        str, ...
-    ] = ()  # the kinds whose class HF has yet to write, so that only Etude loads it
+    # The kinds whose class HF has yet to write, so that only Etude loads it.
+    missing_classes: tuple[str, ...] = ()
 
     # The config.
     fixed_options: Mapping[str, Any]  # option -> the value that it has in every model of the family

@@ -83,17 +83,17 @@ class AdaptedBase(HubFormatModel):
         peft, vocabulary, short = self.adapter.config, self._vocabulary, self.adapter.shorten
         whole = {short(name): tensor for name, tensor in self.adapter.whole.items()}
         copied = {short(name) for name in self.adapter.whole if peft.copies(name)}.intersection(vocabulary)
-        folded = {name for name, edits in self._edits.items() if not all(edit.token_ids for edit in edits)}
+        merged = {name for name, edits in self._edits.items() if not all(edit.token_ids for edit in edits)}
         rows = [[id_ for edit in self._edits.get(name, ()) for id_ in edit.token_ids] for name in vocabulary]
         if copied and any(rows):
             raise ModelError(f"{self.name} has trainable_token_indices beside a table in modules_to_save.")
-        changed, unties = {*whole, *folded}, False
+        changed, unties = {*whole, *merged}, False
         if self._ties:
-            folded_tables = folded.intersection(vocabulary)
-            if peft.ensure_weight_tying and len(folded_tables) == 1:
+            merged_embeddings = merged.intersection(vocabulary)
+            if peft.ensure_weight_tying and len(merged_embeddings) == 1:
                 raise ModelError(f"{self.name} has ensure_weight_tying, but LoRA on only one of the pair.")
             has_own_rows = rows[1] not in ([], rows[0])  # otherwise `peft` ties the output layer's rows too
-            unties = bool(folded_tables or has_own_rows or (copied and not peft.ensure_weight_tying))
+            unties = bool(merged_embeddings or has_own_rows or (copied and not peft.ensure_weight_tying))
             changed.update(vocabulary if has_own_rows else ())
         ids = sorted({id_ for own in rows for id_ in own})
         sizes = [size for name in vocabulary if name in whole for size in whole[name].shape[:1]]

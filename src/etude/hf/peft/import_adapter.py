@@ -149,7 +149,7 @@ class AdapterModel(ConvertedModel):
         return path
 
     def _open_base(self) -> SavedModel:
-        """As in `transformers`, a folder that holds a whole model too is its own base."""
+        """Open the base model. As in `transformers`, a folder that holds a whole model is its own base."""
         if any(Path(self.name, file).is_file() for file in WEIGHT_FORMATS):
             return HubFormatModel(self.name)
         name, field = self._peft.base_model_name_or_path, f"base_model_name_or_path in its {ADAPTER_CONFIG}"
@@ -179,20 +179,20 @@ class AdapterModel(ConvertedModel):
             return with_task_config(config, None) | (
                 {"architectures": None} if own or is_headless(config) else {}
             )
-        told = self._stored_task()
+        stored = self._stored_task()
         if find_only_task(config):
-            return with_task_config(config, told or own)
+            return with_task_config(config, stored or own)
         trained_as = str((peft.auto_mapping or {}).get("base_model_class"))
-        known = [task.kind for task in (told, own) if task]  # first, since tasks may share a `task_type`
+        known = [task.kind for task in (stored, own) if task]  # first, since tasks may share a `task_type`
         kinds = (
             kind for kind in (*known, *TASKS) if peft.task_type and TASKS[kind].peft_task == peft.task_type
         )
         ends = (kind for kind, ending in CLASS_ENDINGS.items() if trained_as.endswith(ending))
-        kind = next(kinds, None) or next(ends, None) or (told.kind if told else None)
+        kind = next(kinds, None) or next(ends, None) or (stored.kind if stored else None)
         if kind is None:
             return dict(config)
         count = _count_outputs(with_task_config(config, _unnamed_task(kind, 1)), tensors)
-        fitting = (t for t in (told, own) if t and t.kind == kind and count in (None, len(t.outputs)))
+        fitting = (t for t in (stored, own) if t and t.kind == kind and count in (None, len(t.outputs)))
         return with_task_config(config, next(fitting, None) or _unnamed_task(kind, count or 2))
 
     def _stored_positions(self) -> dict[str, Any]:
@@ -201,7 +201,7 @@ class AdapterModel(ConvertedModel):
         return read_positions(validate_stored(dict[str, Any], stored, f"{OWN_FILE}: {POSITIONS}"))
 
     def _stored_task(self) -> TaskConfig | None:
-        """`peft` stores no labels. They are in a file of Etude's, in a config, or in a run's merged model."""
+        """Read the task, which `peft` does not store, from Etude's file, a config or a run's model."""
         run = Path(self.name).absolute().parent
         path = find_file(self.name, OWN_FILE) or find_file(self.name, CONFIG_FILE)
         if path is None and is_run_folder(run):

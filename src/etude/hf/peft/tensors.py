@@ -70,7 +70,7 @@ class AdapterTensors:
         }
         self._take_products(network)
         for module in list(self._pairs):
-            self._fold(module)
+            self._merge(module)
 
     def _add(self, name: str, tensor: LazyTensor) -> None:
         if factor := _FACTOR.fullmatch(name):
@@ -162,8 +162,8 @@ class AdapterTensors:
             lambda: torch.stack([torch.block_diag(*(part.up() for part in expert)) for expert in experts]),
         )
 
-    def _fold(self, module: str) -> None:
-        """Make an edit of a product. Its weight's shape is checked once the base's tensors are opened."""
+    def _merge(self, module: str) -> None:
+        """Merge a product as an edit. Its weight's shape is checked once the base's tensors are opened."""
         shapes = {side: factor.shape or (0,) for side, factor in self._pairs[module].items()}
         shape = shapes.get("B", (0,))[0], shapes.get("A", (0,))[-1]
         product, transposed = self._take(module, shape), module in self._embeddings
