@@ -2,7 +2,7 @@
 
 import gc
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -65,7 +65,7 @@ TOKENS = torch.randint(5, 300, (sum(ROWS),), generator=torch.Generator().manual_
 def opened(model, folder="start"):
     """The model on the backend, with its weights still deferred."""
     kind = "masked" if "Masked" in type(model).__name__ else "causal"
-    return HFModel.from_folder(Path(folder), json_in(Path(folder, "config.json")), kind)[0].eval()
+    return HFModel.from_saved(nullcontext(Path(folder)), json_in(Path(folder, "config.json")), kind)[0].eval()
 
 
 def packed(causal=True):

@@ -23,9 +23,9 @@ from etude.model.networks import find_networks
 from etude.ops.collectives import all_to_all, copy_to_group, max_over_group, sum_over_group
 from etude.ops.cross_entropy import VocabularySplit
 from etude.ops.grouped import Groups, add_biases, grouped_linear
-from etude.ops.layers import rms_norm, widen_rows
+from etude.ops.layers import rms_norm
 from etude.ops.linear import linear
-from etude.ops.storage import NF4_BLOCK, full_shape, is_nf4
+from etude.ops.storage import NF4_BLOCK, full_shape, is_nf4, widen_rows
 from etude.utils.dtensor import is_sharded_along, local_shard, local_slices
 
 Split = Literal["column", "row", "vocabulary"]  # a rank has some of a layer's outputs, inputs or tokens

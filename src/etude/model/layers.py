@@ -15,9 +15,10 @@ from etude.model.config import TransformerConfig
 from etude.model.token_split import split_loss, split_tokens
 from etude.ops.cross_entropy import AddedRows, SoftTargets, TokenLoss, VocabularySplit, linear_cross_entropy
 from etude.ops.dispatch import eager_on_cpu
-from etude.ops.layers import dropout, gelu_tanh, rms_norm, swiglu, widen_rows
+from etude.ops.layers import dropout, gelu_tanh, rms_norm, swiglu
 from etude.ops.linear import for_products, linear
 from etude.ops.log_probs import linear_log_probs
+from etude.ops.storage import widen_rows
 
 _SINUSOID_BASE = 10000.0
 _FEW_OUTPUTS = 1024

@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from etude.ops.dispatch import eager_on_cpu, fake_pass
-from etude.ops.storage import is_compact
 
 _A = 2 * math.sqrt(2 / math.pi)
 _B = 0.044715 * _A
@@ -150,8 +149,3 @@ class _MaskedDropout(torch.autograd.Function):
 def _apply_mask(x: Tensor, keep: Tensor, scale: float, residual: Tensor | None) -> Tensor:
     result, base = keep.to(x.dtype), x.new_zeros(()) if residual is None else residual
     return torch.addcmul(base, x, result, value=scale, out=result)
-
-
-def widen_rows(rows: Tensor) -> Tensor:
-    """Return what was looked up in an embedding, in fp32 if the embedding is kept in 16 bits."""
-    return rows.float() if is_compact(rows) else rows

@@ -81,6 +81,11 @@ def widen(weight: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     return functional.dequantize_4bit(levels, state).view(shape)
 
 
+def widen_rows(rows: Tensor) -> Tensor:
+    """Return what was looked up in an embedding, in fp32 if the embedding is kept in 16 bits."""
+    return rows.float() if is_compact(rows) else rows
+
+
 def rows_to_widen(weight: Tensor) -> int:
     """Return how many of a matrix's rows to widen at once."""
     most = _WIDENED_ON_A_CPU if eager_on_cpu(weight) else _WIDENED_ON_AN_ACCELERATOR

@@ -2,6 +2,7 @@
 
 import json
 import math
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -55,7 +56,10 @@ def by_reference(score):
 def both_ways(folder, kind):
     model = etude.load(folder, device="cpu", quiet=True)
     config = json.loads((folder / "config.json").read_text())
-    return model, [model.network, materialize(HFModel.from_folder(folder, config, kind)[0]).eval()]
+    return model, [
+        model.network,
+        materialize(HFModel.from_saved(nullcontext(folder), config, kind)[0]).eval(),
+    ]
 
 
 def test_a_masked_model_gets_a_mask_for_each_token(base):

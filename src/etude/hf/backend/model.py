@@ -5,7 +5,7 @@ the plain result: Etude's attention, the fused loss and a cache.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -93,15 +93,13 @@ class HFModel(Network):
             return HFModel.wrap(model, kind)
 
     @staticmethod
-    def from_folder(folder: Path, config: Mapping[str, Any], kind: str) -> tuple["HFModel", LoadReport]:
-        """Load a saved model, and report the tensors that did not match."""
-        return HFModel.from_saved(nullcontext(folder), config, kind)
-
-    @staticmethod
     def from_saved(
         opened: AbstractContextManager[Path], config: Mapping[str, Any], kind: str
     ) -> tuple["HFModel", LoadReport]:
-        """Load from a folder that may be temporary. It is kept until the deferred weights have been read."""
+        """Load a saved model, and report the tensors that did not match.
+
+        Its folder may be temporary, and is kept until the deferred weights have been read.
+        """
         model, report, read_whole = load_hf_model(opened, config, kind)
         if is_multimodal(config) and not find_shortcuts(model.config.to_dict(), "causal", True).probed:
             check_reads_text_alone(model)
