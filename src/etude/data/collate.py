@@ -91,12 +91,11 @@ class ScoredInputs(Movable):
         With `share`, a prefix that several rows have is read once, where that is worth it.
         """
         inputs = [row[:-1].astype(np.int64) for row in rows]
-        tokens, predicting = (
-            np.concatenate(inputs),
-            np.flatnonzero(np.concatenate([own[1:] for own in scored])),
-        )
+        tokens = np.concatenate(inputs)
+        predicting = np.flatnonzero(np.concatenate([own[1:] for own in scored]))
         targets = np.concatenate([row[1:] for row in rows], dtype=np.int64)[predicting]
-        if shared := share and share_prefixes(inputs):
+        shared = share_prefixes(inputs) if share else None
+        if shared:
             layout, places = shared
             tokens, predicting = tokens[np.unique(places, return_index=True)[1]], places[predicting]
         else:

@@ -36,7 +36,15 @@ from etude.data.audio.features import PRECOMPUTED, FeatureConfig, Frames, stack_
 from etude.data.io.cache import Cache, parallel_map
 from etude.data.io.columns import ColumnChoice, find_columns, unclear_column_error
 from etude.data.io.downloads import fetch_each, fetch_optional, resolve_url, restore_urls
-from etude.data.io.rows import RECORDING, Row, is_blank, normalize_name, parse_number, quote_value
+from etude.data.io.rows import (
+    RECORDING,
+    Row,
+    is_blank,
+    normalize_name,
+    parse_number,
+    quote_value,
+    sample_evenly,
+)
 from etude.data.io.tables import read_table_or_lines
 from etude.errors import DataError
 from etude.model.config import WAVE
@@ -72,6 +80,11 @@ class Clip(NamedTuple):
     def recording(self) -> str:
         """The digest of the whole recording."""
         return self.digest.partition(":")[0]
+
+    def segment(self, start: int, stop: int) -> "Clip":
+        """Return the part between two of its samples."""
+        info = self.info._replace(samples=stop - start, skipped=self.info.skipped + start)
+        return Clip(self.file, f"{self.digest}:{start}-{stop}", info)
 
     def frames(self, features: FeatureConfig) -> int:
         """Return the number of frames of these features that the clip has."""
@@ -111,7 +124,7 @@ def read_audio_rows(path: Path, encoding: str | None = None, every_row: bool = F
 
 def detect_audio_columns(rows: Sequence[Row]) -> list[str]:
     """Return the columns that mostly name audio files, or hold them."""
-    some = rows[:: max(1, len(rows) // _SAMPLED_ROWS)]
+    some = sample_evenly(rows, _SAMPLED_ROWS)
     counts = Counter(name for row in some for name, value in row.fields.items() if _is_audio_cell(value))
     return [name for name, count in counts.items() if 2 * count > len(some)]
 
@@ -128,7 +141,7 @@ def locate_audio(rows: Sequence[Row], column: str, key: str) -> list[AudioFile |
     """Find the file that each row names in `column`, downloading those that are at a URL."""
     locate = partial(_locate, column=column, key=key)
 
-    some = (row for row in rows[:: max(1, len(rows) // _SAMPLED_ROWS)] if not row.is_recording)
+    some = (row for row in sample_evenly(rows, _SAMPLED_ROWS) if not row.is_recording)
     if any(resolve_url(row.path, "") or is_url(row.value(column, key)) for row in some):
         return fetch_each(locate, rows, "Fetching recordings")
     return list(map(locate, rows))
@@ -318,12 +331,12 @@ def _cut_segment(clip: Clip, row: Row, columns: TimeColumns) -> Clip | BadClip:
     first, last = (min(whole.samples, round(seconds * whole.rate)) for seconds in (start, end))
     if (first, last) == (0, whole.samples):
         return clip
-    info = whole._replace(samples=last - first, skipped=first)
+    segment = clip.segment(first, last)
     try:
-        check_length(info)
+        check_length(segment.info)
     except BadAudioError as error:
         return BadClip(f"the segment in {row.place}", str(error))
-    return Clip(clip.file, f"{clip.digest}:{first}-{last}", info)
+    return segment
 
 
 def _segment_bounds(row: Row, columns: TimeColumns, length: float) -> tuple[float, float]:

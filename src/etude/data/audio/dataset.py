@@ -127,18 +127,18 @@ class AudioDatasetBuilder(RowDatasetBuilder[AudioRecord]):
             logger.warning(report)
         return clips
 
-    def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[AudioRecord | None], Settings]:
+    def _interpret(self, rows: Sequence[Row], train_rows: int) -> tuple[list[AudioRecord | None], Settings]:
         if self._text.names:
             raise ConfigError(f"data.text_column is set, but this run reads audio. Did you mean {_KEY}?")
-        return self._read_clips(given)
+        return self._read_clips(train_rows)
 
-    def _read_clips(self, given: int) -> tuple[list[AudioRecord | None], Settings]:
+    def _read_clips(self, train_rows: int) -> tuple[list[AudioRecord | None], Settings]:
         """Return a record for each row that has a usable recording, and the settings that those show."""
         clips = [clip if isinstance(clip, Clip) else None for found in self._clips for clip in found]
         bands = next(filter(None, clips)).info.bands
         found = {"model.audio.features": PRECOMPUTED, "model.audio.bands": bands, "model.audio.deltas": 0}
         records = [clip and AudioRecord(clip) for clip in clips]
-        self._choose_grouping(records[:given])
+        self._choose_grouping(records[:train_rows])
         return records, {_KEY: self._column} | (found if bands else {})
 
     def _choose_grouping(self, records: Sequence[AudioRecord | None]) -> None:
@@ -159,17 +159,17 @@ class LabelledAudioBuilder(TargetDatasetBuilder[AudioRecord], AudioDatasetBuilde
     labelled = True
     _unusable_reason = "no usable recording or no answer"
 
-    def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[AudioRecord | None], Settings]:
-        records, found = super()._interpret(rows, given)
+    def _interpret(self, rows: Sequence[Row], train_rows: int) -> tuple[list[AudioRecord | None], Settings]:
+        records, found = super()._interpret(rows, train_rows)
         kept = [index for index, record in enumerate(records) if record]  # the others may have any label
         times = find_time_columns(rows[0], self._config.segment_columns) or ()
         targets, labelling = self._targets(
-            [rows[index] for index in kept], sum(index < given for index in kept), [self._column, *times]
+            [rows[index] for index in kept], sum(index < train_rows for index in kept), [self._column, *times]
         )
         for index, target in zip(kept, targets, strict=True):
             record = records[index]
             records[index] = None if target is None else record and AudioRecord(record.clip, target)
-        self._choose_grouping(records[:given])
+        self._choose_grouping(records[:train_rows])
         return records, found | labelling
 
     def _target(self, record: AudioRecord) -> Target:

@@ -28,7 +28,7 @@ _FRAMES_AT_ONCE = 256  # their spectra stay in the cache
 class FeatureConfig:
     """Which features a speech model reads, and the steps that compute them from a wave."""
 
-    kind: str  # fbank, mel, linear or precomputed
+    kind: str  # fbank, mel, linear, precomputed, or wave for a model that reads the samples
     bands: int
     deltas: int = 0
     normalise: bool = True

@@ -17,10 +17,10 @@ def cut_at_pauses(clip: Clip, longest: float) -> list[Clip]:
     while clip.info.samples - start > size:
         limit = min(start + size, max(start + 1, clip.info.samples - int(_SHORTEST_SECONDS * rate)))
         searched = max(start + 1, limit - int(size * _SEARCHED_SHARE))
-        stop = limit if clip.info.bands else searched + _find_pause(_segment(clip, searched, limit))
-        parts.append(_segment(clip, start, stop))
+        stop = limit if clip.info.bands else searched + _find_pause(clip.segment(searched, limit))
+        parts.append(clip.segment(start, stop))
         start = stop
-    return [*parts, _segment(clip, start, clip.info.samples)] if parts else [clip]
+    return [*parts, clip.segment(start, clip.info.samples)] if parts else [clip]
 
 
 def _find_pause(clip: Clip) -> int:
@@ -30,8 +30,3 @@ def _find_pause(clip: Clip) -> int:
     energy = np.cumsum(np.square(np.append(0, wave), dtype=np.float64))
     quietest = int(np.argmin(energy[width:] - energy[: len(energy) - width]))
     return (quietest + width // 2) * clip.info.rate // SAMPLE_RATE
-
-
-def _segment(clip: Clip, start: int, stop: int) -> Clip:
-    info = clip.info._replace(samples=stop - start, skipped=clip.info.skipped + start)
-    return Clip(clip.file, f"{clip.digest}:{start}-{stop}", info)

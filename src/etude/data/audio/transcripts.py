@@ -42,9 +42,9 @@ class TranscriptDatasetBuilder(AudioDatasetBuilder):
     labelled = True
     _unusable_reason = "no usable recording or an empty transcript"
 
-    def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[AudioRecord | None], Settings]:
+    def _interpret(self, rows: Sequence[Row], train_rows: int) -> tuple[list[AudioRecord | None], Settings]:
         column = find_transcript_column(rows, self._text, self._label)
-        records, found = self._read_clips(given)
+        records, found = self._read_clips(train_rows)
         texts = [read_transcript(row, column) for row in rows]
         records = [
             AudioRecord(record.clip, text) if record and text else None

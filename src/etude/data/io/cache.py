@@ -145,9 +145,9 @@ class Cache:
 
     def _hash_groups(self, groups: Sequence[list[Path]], stamps: dict[Path, _Stamp]) -> dict[Path, str]:
         entries = [self._digests_entry([stamps[path] for path in group]) for group in groups]
-        new = [0 if entry and entry.is_dir() else 1 for entry in entries]
-        sizes = [
-            is_new * sum(stamps[path][1] for path in own) for own, is_new in zip(groups, new, strict=True)
+        sizes = [  # the bytes that have yet to be hashed
+            0 if entry and entry.is_dir() else sum(stamps[path][1] for path in group)
+            for group, entry in zip(groups, entries, strict=True)
         ]
         digests, done, total = dict[Path, str](), 0, sum(sizes)
         if total >= _SLOW_BYTES and len(groups) > 1:

@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import mean
 from typing import Any, NamedTuple
 
-from etude.data.io.rows import Row, is_blank, match_name, normalize_name
+from etude.data.io.rows import Row, is_blank, match_name, normalize_name, sample_evenly
 from etude.errors import ConfigError, DataError
 from etude.utils.files import read_json
 
@@ -49,6 +49,9 @@ class ColumnChoice(NamedTuple):
         return self if self.columns or not all(map(row.has, columns)) else ColumnChoice(columns, self.key)
 
 
+NO_CHOICE = ColumnChoice(None, "")  # for finding columns by their standard names alone
+
+
 def to_name_list(columns: str | Names | None) -> list[str]:
     """Return a setting that names no column, one or several as a list."""
     return [columns] if isinstance(columns, str) else list(columns or ())
@@ -70,7 +73,7 @@ def find_columns(
 
     The names are spelled as the table spells them.
     """
-    every = _all_names(rows)
+    every = column_names(rows)
     for column in choice.names:
         if not match_name(every, column):
             rows[0].value(column, choice.key)  # raises the error for a missing column
@@ -88,7 +91,7 @@ def find_text_columns(rows: Sequence[Row], choice: ColumnChoice, taken: Collecti
     """Return the column of text, or a pair. Failing a standard name, it is the only column of sentences."""
     found = find_columns(rows, choice, _TEXTS, taken)
     if not found:
-        names = _all_names(rows, taken)
+        names = column_names(rows, taken)
         found = names if len(names) == 1 else [name for name in names if _holds_sentences(rows, name)]
         if len(found) != 1:
             raise unclear_column_error(rows[0], "the text", f"{choice.key} to one, or to two for pairs")
@@ -99,8 +102,8 @@ def find_text_columns(rows: Sequence[Row], choice: ColumnChoice, taken: Collecti
 
 def sort_columns(rows: Sequence[Row], columns: Names) -> list[str]:
     """Sort columns as the table has them, except that a standard pair keeps its standard order."""
-    standard = find_columns(rows, ColumnChoice(None, ""), _TEXTS)
-    order = [normalize_name(name) for name in (*standard, *_all_names(rows))]
+    standard = find_columns(rows, NO_CHOICE, _TEXTS)
+    order = [normalize_name(name) for name in (*standard, *column_names(rows))]
     return sorted(columns, key=lambda name: [*order, normalize_name(name)].index(normalize_name(name)))
 
 
@@ -108,7 +111,7 @@ def find_label_columns(rows: Sequence[Row], choice: ColumnChoice, taken: Collect
     """Return the label columns. Failing one standard name, it is the only one left whose values repeat."""
     if found := find_columns(rows, choice, _LABELS[:2], taken):
         return found
-    names = _all_names(rows, taken)
+    names = column_names(rows, taken)
     found = list(filter(None, (match_name(names, name) for name in _LABELS)))
     found = found or [name for name in names if _repeats(rows, name) and normalize_name(name) not in _TIMES]
     if len(found) != 1:
@@ -119,13 +122,13 @@ def find_label_columns(rows: Sequence[Row], choice: ColumnChoice, taken: Collect
 def find_unread_texts(rows: Sequence[Row], read: Collection[str]) -> list[str]:
     """Return the columns of sentences that are not `read`, which the user may have meant the model to see."""
     read = {normalize_name(name) for name in read}
-    unread = (name for name in _all_names(rows) if normalize_name(name) not in read)
+    unread = (name for name in column_names(rows) if normalize_name(name) not in read)
     return [name for name in unread if _holds_sentences(rows, name)]
 
 
 def has_text_column(rows: Sequence[Row], taken: Collection[str]) -> bool:
     """Return whether any column that is not `taken` looks like text, by its name or its cells."""
-    return bool(find_columns(rows, ColumnChoice(None, ""), _TEXTS, taken) or find_unread_texts(rows, taken))
+    return bool(find_columns(rows, NO_CHOICE, _TEXTS, taken) or find_unread_texts(rows, taken))
 
 
 def is_standard_name(name: str) -> bool:
@@ -145,13 +148,13 @@ def unclear_column_error(row: Row, what: str, remedy: str) -> DataError:
     return DataError(f"{row.path}: which column holds {what}? It has {row.format_columns()}. Set {remedy}.")
 
 
-def _all_names(rows: Sequence[Row], taken: Collection[str] = ()) -> list[str]:
+def column_names(rows: Sequence[Row], taken: Collection[str] = ()) -> list[str]:
     """Return the names that any row has, since a row of JSON may leave out a field."""
     return [name for name in dict.fromkeys(name for row in rows for name in row.fields) if name not in taken]
 
 
 def _sample_values(rows: Sequence[Row], name: str) -> list[object]:
-    spread = rows[:: max(1, len(rows) // _SAMPLED_ROWS)]
+    spread = sample_evenly(rows, _SAMPLED_ROWS)
     return [row.fields[name] for row in spread if not is_blank(row.fields.get(name))]
 
 

@@ -181,16 +181,16 @@ def find_header(rows: Sequence[Sequence[str]]) -> int:
     for index, cells in enumerate(rows[:_PREAMBLE_ROWS]):
         if _is_clearly_header(cells, rows[index + 1 :]):
             return index
-        if any(map(is_standard_name, cells)) and (_count_filled(cells) > 1 or _count_filled(rows[-1]) < 2):
+        if any(map(is_standard_name, cells)) and (count_filled(cells) > 1 or count_filled(rows[-1]) < 2):
             break
     if is_standard_name(rows[0][0]):
         return 0
     for index, cells in enumerate(rows[:_TITLE_ROWS]):
-        if _count_filled(cells) > 1:
+        if count_filled(cells) > 1:
             below = rows[index:]
             alike = sum(len(other) == len(cells) for other in below) > 0.9 * len(below)
             return index if _could_be_names(cells) and alike else 0
-    if any(_count_filled(cells) > 1 for cells in rows):
+    if any(count_filled(cells) > 1 for cells in rows):
         return 0
     first_cells = [normalize_name(cells[0][:40]) for cells in rows[:_TITLE_ROWS]]
     return first_cells.index("text") if "text" in first_cells else 0
@@ -216,7 +216,8 @@ def _is_clearly_header(cells: Sequence[str], below: Sequence[Sequence[str]]) -> 
     return not any(is_standard_name(name) and name == cell for name, cell in pairs)
 
 
-def _count_filled(cells: Sequence[str]) -> int:
+def count_filled(cells: Sequence[str]) -> int:
+    """Return the number of cells that hold something."""
     return sum(bool(cell.strip()) for cell in cells)
 
 

@@ -42,8 +42,8 @@ from etude.utils.remote_fs import (
 )
 from etude.utils.urls import is_url, restore_credentials, split_url, strip_credentials
 
-_GLOB_CHARS = re.compile(r"[*?\[]")
-_STORE_SUFFIXES = (".bin", ".idx")
+GLOB_CHARS = re.compile(r"[*?\[]")
+STORE_SUFFIXES = (".bin", ".idx")  # of a token store
 _BESIDE_A_STORE = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 # What a store may say that changes with an object's content, the most telling first.
 _TAGS = ("etag", "blob_id", "xet_hash", "md5hash", "content-md5", "crc", "sha", "generation")
@@ -309,7 +309,7 @@ def _list_remote(store: RemoteFS) -> _Listing:
     try:
         info = info or store.info(store.path)
     except NotFoundError:
-        if _GLOB_CHARS.search(path):
+        if GLOB_CHARS.search(path):
             return _list_matches(store, path)
         beside = _token_store_files(store, folder, [f"{name}.idx"], query)
         if f"{name}.idx" not in beside:
@@ -328,7 +328,7 @@ def _list_remote(store: RemoteFS) -> _Listing:
 def _list_matches(store: RemoteFS, path: str) -> _Listing:
     from fsspec.utils import glob_translate
 
-    folder = _GLOB_CHARS.split(path)[0].rpartition("/")[0]
+    folder = GLOB_CHARS.split(path)[0].rpartition("/")[0]
     pattern = path.removeprefix(folder).strip("/")
     parts, matches = pattern.split("/"), re.compile(glob_translate(pattern)).match
 
@@ -374,8 +374,8 @@ def _to_remote_files(store: RemoteFS, folder: str, found: dict[str, Info]) -> di
 
 def _token_store_files(store: RemoteFS, folder: str, names: list[str], query: str) -> dict[str, _RemoteFile]:
     """List both files of each token store among `names`, and the tokenizer beside it."""
-    stores = [path for path in map(PurePosixPath, names) if path.suffix in _STORE_SUFFIXES]
-    needed = {path.with_suffix(suffix) for path in stores for suffix in _STORE_SUFFIXES}
+    stores = [path for path in map(PurePosixPath, names) if path.suffix in STORE_SUFFIXES]
+    needed = {path.with_suffix(suffix) for path in stores for suffix in STORE_SUFFIXES}
     needed |= {path.with_name(name) for path in stores for name in _BESIDE_A_STORE}
     objects = {}
     for name in sorted(map(str, needed)):

@@ -14,7 +14,14 @@ from typing import IO, Any, NamedTuple, TypeVar
 
 from etude.data.io import limits
 from etude.data.io.columns import is_standard_name
-from etude.data.io.csv_files import SAMPLED_ROWS, GridRow, filled_width, find_header, grid_to_rows
+from etude.data.io.csv_files import (
+    SAMPLED_ROWS,
+    GridRow,
+    count_filled,
+    filled_width,
+    find_header,
+    grid_to_rows,
+)
 from etude.data.io.rows import Numeral, Row, UnreadableCell, format_names, remark
 from etude.data.io.text_files import open_seekable
 from etude.errors import DataError, InputError
@@ -187,7 +194,7 @@ def _preview_sheet(book: _Workbook, name: str) -> _SheetPreview | None:
     if not rows:
         return None
     header = find_header(rows)
-    several = sum(bool(cell.strip()) for cell in rows[header]) > 1
+    several = count_filled(rows[header]) > 1
     return _SheetPreview(sum(map(is_standard_name, rows[header])), several, len(rows) - header - 1, name)
 
 

@@ -33,9 +33,9 @@ def expansion_problem(limit: int = EXPANSION) -> str:
     return f"it unpacks to more than the limit of {limit} times its size"
 
 
-def expands_too_far(packed: int, unpacked: int) -> bool:
+def expands_too_far(packed: float, unpacked: int, limit: int = EXPANSION) -> bool:
     """Return whether a file of `packed` bytes may not be decompressed to `unpacked` bytes."""
-    return unpacked > max(ANY_EXPANSION_BYTES, EXPANSION * packed)
+    return unpacked > max(ANY_EXPANSION_BYTES, limit * packed)
 
 
 def is_too_deep(value: Any) -> bool:

@@ -11,7 +11,7 @@ import re
 import unicodedata
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -206,6 +206,11 @@ def format_names(names: Iterable[str], most: int = 12) -> str:
 def quote_value(value: Any) -> str:
     """Return the start of a value as JSON for a message, unless the data is confidential."""
     return quote_data(json.dumps(value, ensure_ascii=False, default=str)[:40])
+
+
+def sample_evenly(rows: Sequence[Item], count: int) -> Sequence[Item]:
+    """Return evenly spaced rows: all of a short table, and otherwise from `count` to twice as many."""
+    return rows[:: max(1, len(rows) // count)]
 
 
 def iter_chunks(

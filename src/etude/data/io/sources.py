@@ -12,7 +12,7 @@ from etude.config.arguments import can_be_path
 from etude.config.schema import SourceConfig
 from etude.data.audio.decoding import is_precomputed, is_recording
 from etude.data.io.cache import Cache, ChangeDetector, is_python_copy
-from etude.data.io.downloads import to_local_path
+from etude.data.io.downloads import GLOB_CHARS, STORE_SUFFIXES, to_local_path
 from etude.data.io.tables import is_table
 from etude.data.io.text_files import content_suffix, is_binary
 from etude.data.text.token_store import store_files
@@ -111,7 +111,7 @@ def list_files(pattern: str, key: str) -> list[Path]:
 def _point_to_hub(path: Path, suggestion: str) -> str:
     """Return how to name a data set on the hub, after any near miss here, if the path could be one's name."""
     name, hints = display_path(path.absolute()), [suggestion] if suggestion.endswith("?") else []
-    is_file_name = is_table(path) or content_suffix(path) in (".txt", ".md", ".bin", ".idx")
+    is_file_name = is_table(path) or content_suffix(path) in (".txt", ".md", *STORE_SUFFIXES)
     if re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not is_file_name:
         name = name if "/" in name else f"OWNER/{name}"
         hints.append(
@@ -188,7 +188,7 @@ def _glob_parts(folder: Path, parts: Sequence[str], entered: tuple[Path, ...]) -
 
 def _glob_entries(folder: Path, pattern: str) -> list[Path]:
     """Return the entries that one part of a glob matches. Only a leading dot matches hidden ones."""
-    if re.search(r"[*?\[]", pattern):
+    if GLOB_CHARS.search(pattern):
         names = fnmatch.filter((entry.name for entry in folder.iterdir()), pattern)
         entries = [folder / name for name in names if pattern.startswith(".") or not name.startswith(".")]
     else:
@@ -213,7 +213,7 @@ def _walk(path: Path, visited: set[Path]) -> Iterator[Path]:
 
 def _store_prefix(path: Path) -> Path | None:
     """Return the prefix of the token store that `path` names, by that prefix or by either of its files."""
-    if path.suffix in (".bin", ".idx") and path.with_suffix(".idx").is_file():
+    if path.suffix in STORE_SUFFIXES and path.with_suffix(".idx").is_file():
         return path.with_suffix("")
     return path if not path.exists() and store_files(path)[1].is_file() else None
 

@@ -184,7 +184,7 @@ def _check_expansion(path: Path) -> None:
         unpacked += len(block)
         large = unpacked > limits.LARGE_STREAM_BYTES
         limit = limits.LARGE_STREAM_EXPANSION if large else limits.EXPANSION
-        if unpacked > max(limits.ANY_EXPANSION_BYTES, limit * packed):
+        if limits.expands_too_far(packed, unpacked, limit):
             raise DataError(f"{path}: {limits.expansion_problem(limit)}. If that is right, unpack it first.")
 
 

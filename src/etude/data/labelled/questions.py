@@ -126,7 +126,7 @@ class QuestionDatasetBuilder(RowDatasetBuilder[Question]):
 
     _unusable_reason = "no question or no context"
 
-    def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[Question | None], Settings]:
+    def _interpret(self, rows: Sequence[Row], train_rows: int) -> tuple[list[Question | None], Settings]:
         columns = QuestionColumns.find(rows, self._text, self._label)
         records, faults = list[Question | None](), list[DataError]()
         for row, question in zip(rows, map(columns.read, rows), strict=True):
@@ -139,8 +139,8 @@ class QuestionDatasetBuilder(RowDatasetBuilder[Question]):
                 f" The answers of {len(faults) - 1:,} more row(s) do not fit either." if faults[1:] else ""
             )
             raise DataError(f"{faults[0]}{others}")
-        unanswered = sum(record is not None and not record.references for record in records[:given])
-        if unanswered == sum(map(bool, records[:given])) > 0:
+        unanswered = sum(record is not None and not record.references for record in records[:train_rows])
+        if unanswered == sum(map(bool, records[:train_rows])) > 0:
             raise DataError(f"No row of {rows[0].path} has an answer in {columns.answers!r}.")
         if unanswered:
             logger.info(

@@ -99,7 +99,7 @@ class TranslationDatasetBuilder(RowDatasetBuilder[Translation]):
 
     _unusable_reason = "an empty source or target"
 
-    def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[Translation | None], Settings]:
+    def _interpret(self, rows: Sequence[Row], train_rows: int) -> tuple[list[Translation | None], Settings]:
         rows = list(map(unnest, rows))
         columns = TranslationColumns.find(rows, self._text, self._label)
         found = {"data.text_column": columns.source, "data.label_column": columns.targets}

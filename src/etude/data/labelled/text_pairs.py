@@ -6,7 +6,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from etude.config.settings import Settings
-from etude.data.io.columns import ClassName, ColumnChoice, find_columns, unclear_column_error
+from etude.data.io.columns import (
+    NO_CHOICE,
+    ClassName,
+    ColumnChoice,
+    column_names,
+    find_columns,
+    unclear_column_error,
+)
 from etude.data.io.rows import (
     Row,
     as_list,
@@ -25,10 +32,8 @@ from etude.errors import DataError
 from etude.utils.logging import logger
 
 _ANCHORS = ("anchor", "query", "question", "title")
-_POSITIVES = (
-    *("positive", "positives", "pos", "positive_passages", "passage", "document", "context"),
-    *("answer", "response", "text", "body"),
-)
+_SURE_POSITIVES = ("positive", "positives", "pos", "positive_passages")  # these say that the pair matches
+_POSITIVES = (*_SURE_POSITIVES, "passage", "document", "context", "answer", "response", "text", "body")
 _PAIRS = (
     *(f"{anchor} {positive}" for anchor in _ANCHORS for positive in _POSITIVES),
     *("sentence1 sentence2", "text1 text2", "question1 question2", "sentence_a sentence_b", "text_a text_b"),
@@ -50,7 +55,6 @@ _SCORES: tuple[str, ...] = (
     "is_relevant",
 )
 _MANY_DOCUMENTS = 200
-_UNNAMED = ColumnChoice(None, "")
 
 
 class TextPair(NamedTuple):
@@ -76,17 +80,16 @@ class PairColumns:
     def find(cls, rows: Sequence[Row], texts: ColumnChoice, label: ColumnChoice) -> "PairColumns":
         """Find the columns. After one chosen column of text, the chosen label is its positive."""
         if len(texts.names) == 1 and label.names:
-            texts, label = texts._replace(columns=[*texts.names, *label.names]), _UNNAMED
+            texts, label = texts._replace(columns=[*texts.names, *label.names]), NO_CHOICE
         found = find_columns(rows, texts, _PAIRS)
         if len(found) < 2:
             remedy = f"{texts.key} to the anchor, the text that matches it, and any negatives"
             raise unclear_column_error(rows[0], "each of a pair's texts", remedy)
         anchor, positive, *negatives = found
         if not texts.names:
-            names = dict.fromkeys(name for row in rows for name in row.fields)
-            negatives = [name for name in names if _NEGATIVE.fullmatch(normalize_name(name))]
+            negatives = [name for name in column_names(rows) if _NEGATIVE.fullmatch(normalize_name(name))]
         usual = _SCORES
-        if negatives or match_name(_POSITIVES[:4], positive):  # then a score is of something else
+        if negatives or match_name(_SURE_POSITIVES, positive):  # then a score is of something else
             usual = () if negatives else tuple(name for name in _SCORES if re.search("label|relevan", name))
         scores = find_columns(rows, label, usual, found)
         if len(scores) > 1 or (negatives and label.names):
@@ -94,7 +97,7 @@ class PairColumns:
         cells = [row.value(name) for name in scores for row in rows if row.has(name)]
         if scores and not label.names:
             _refuse_classes(rows[0], scores[0], cells, label.key)
-        if not (scores or negatives or texts.names or match_name(_POSITIVES[:4], positive)):
+        if not (scores or negatives or texts.names or match_name(_SURE_POSITIVES, positive)):
             _refuse_flags(rows, texts.key, label.key)
         return cls(anchor, positive, negatives, next(iter(scores), None), find_decimal_mark(cells))
 
@@ -177,11 +180,11 @@ class PairDatasetBuilder(RowDatasetBuilder[TextPair]):
         """End each text with a token, which in a decoder is the only one that has seen all the others."""
         return tokenizer if self.own_length else tokenizer.closing_texts().for_labelling()
 
-    def _interpret(self, rows: Sequence[Row], given: int) -> tuple[list[TextPair | None], Settings]:
+    def _interpret(self, rows: Sequence[Row], train_rows: int) -> tuple[list[TextPair | None], Settings]:
         columns = PairColumns.find(rows, self._text, self._label)
         logger.info(columns.describe())
         records = list(map(columns.read, rows))
-        if columns.score and len({record.score for record in records[:given] if record}) == 1:
+        if columns.score and len({record.score for record in records[:train_rows] if record}) == 1:
             raise DataError(
                 f"Every row of {rows[0].path} has the same {columns.score!r}. If all its pairs match, leave "
                 "that column out."
@@ -190,7 +193,7 @@ class PairDatasetBuilder(RowDatasetBuilder[TextPair]):
         # that many queries share are the very thing to learn, as is a corpus that held-out files search too.
         matches = [(each.anchor, each.positives[0]) for each in records if each and each.score is None]
         anchors, documents = (len({match[side] for match in matches}) for side in range(2))
-        self._by_document = given == len(rows) and _MANY_DOCUMENTS <= documents < 0.9 * anchors
+        self._by_document = train_rows == len(rows) and _MANY_DOCUMENTS <= documents < 0.9 * anchors
         found = {"data.text_column": columns.texts, "data.label_column": columns.score}
         return records, found | {"data.seq_len": self.own_length}
 
