@@ -14,6 +14,7 @@ _SECRET_KEY = re.compile(
 )
 # Keys whose text may look like a path.
 _TEXT_KEY = re.compile(r"(\b(pattern|add_tokens|labels|label_words|stop)|_column)$")
+_LOCAL_PATH = re.compile(r"(?:^|(?<=[\s=,(\['\"]))(?:file://|~)?/[^\s,)\]}'\"]+")
 _GENERIC_NAME = re.compile(r"model|generator|checkpoints|step-\d+|.*[*?].*")
 
 
@@ -71,6 +72,11 @@ class PathShortener:
         if location not in alike:
             alike.append(location)
         return f"{alike.index(location) + 1}/{name}" if alike.index(location) else name
+
+
+def shorten_paths(text: str) -> str:
+    """Return a message or an argument with each absolute path cut down to its name."""
+    return _LOCAL_PATH.sub(lambda path: PathShortener().shorten(path[0]), text)
 
 
 def hide_home(name: str) -> str:

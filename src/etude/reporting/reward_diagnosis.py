@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from etude.reporting.stored_run import StoredRun
+from etude.reporting.stored_run import StoredRun, stderr_of_mean
 from etude.reporting.wording import format_score
 from etude.utils.summary import Finding
 
@@ -66,8 +66,7 @@ def _check_trend(run: StoredRun) -> Finding | None:
         return None
     size = len(rewards) // 3
     means = np.convolve(rewards, np.ones(size) / size, "valid")
-    # The differences between neighbours show the noise of the batches, and hardly the trend.
-    stderr = 1.5 * float(np.median(abs(np.diff(rewards)))) / math.sqrt(size)
+    stderr = stderr_of_mean(rewards, size)
     first, best, last = (float(each) for each in (means[0], means.max(), means[-1]))
     if best - last > max(4 * stderr, 0.25 * (best - float(means.min()))):
         evidence = f"The training reward had reached {format_score(best)}, and fell to {format_score(last)}."

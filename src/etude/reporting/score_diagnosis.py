@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from etude.reporting.stored_run import StoredRun
+from etude.reporting.stored_run import StoredRun, stderr_of_mean
 from etude.reporting.wording import SPLIT_TITLES, format_score, list_names, to_title
 from etude.utils.metrics import to_cost, without_tasks
 from etude.utils.summary import Finding, Source, Verdict, find_repeated_sources, format_times, fraction_read
@@ -336,8 +336,7 @@ def judge_by_training_loss(run: StoredRun) -> Finding:
     if len(losses) >= _FEWEST_LOSSES:
         third = len(losses) // 3
         first, last = float(losses[:third].mean()), float(losses[-third:].mean())
-        # The differences between neighbours show the noise of the batches, and hardly the trend.
-        stderr = 1.5 * float(np.median(abs(np.diff(losses)))) / math.sqrt(third)
+        stderr = stderr_of_mean(losses, third)
         if first - last <= max(2 * stderr, 1e-3 * abs(first)):
             evidence = (
                 f"It was {format_score(first)} over the first third of the run and "

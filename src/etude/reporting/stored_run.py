@@ -114,6 +114,14 @@ class Series:
 EMPTY_SERIES = Series(np.empty(0), np.empty(0))
 
 
+def stderr_of_mean(values: Numbers, count: int) -> float:
+    """Estimate the standard error of the mean of `count` consecutive values of a training curve.
+
+    The differences between neighbours show the noise of the batches, and hardly the trend.
+    """
+    return 1.5 * float(np.median(abs(np.diff(values)))) / math.sqrt(count)
+
+
 class MetricsLog:
     """Reads `metrics.jsonl`, each line once however often it is asked. The file may only grow meanwhile."""
 

@@ -27,7 +27,7 @@ from typing import Any, NamedTuple
 from etude.config.schema import Config, LogConfig
 from etude.config.settings import Settings, nest, to_settings
 from etude.errors import ConfigError
-from etude.reporting.redaction import PathShortener, hide_secret_argument, hide_secrets
+from etude.reporting.redaction import PathShortener, hide_secret_argument, hide_secrets, shorten_paths
 from etude.runs.record import History
 from etude.runs.run_folder import RunFolder
 from etude.utils.files import read_json_lines, value_digest
@@ -40,7 +40,6 @@ from etude.utils.urls import redact
 WAIT_SECONDS = 60.0  # at the end, for what has yet to be sent
 DEFAULT_PROJECT = "etude"
 _QUOTED_CHARACTERS = 300
-_LOCAL_PATH = re.compile(r"(?:^|(?<=[\s=,(\['\"]))(?:file://|~)?/[^\s,)\]}'\"]+")
 # The axis of W&B's charts. Its own step can never go back, as ours does in a rollback.
 _WANDB_STEP = "train/step"
 # Left alone, W&B would describe the machine: its name, hardware and load, the installed packages, the working
@@ -211,11 +210,6 @@ class Tracker(MetricLogger):
             logger.warning(
                 f"nothing more goes to {self._name}, but metrics.jsonl has every metric. The cause: {reason}"
             )
-
-
-def shorten_paths(text: str) -> str:
-    """Return a message or an argument with each absolute path cut down to its name."""
-    return _LOCAL_PATH.sub(lambda path: PathShortener().shorten(path[0]), text)
 
 
 def _describe_run(folder: RunFolder) -> RunInfo:

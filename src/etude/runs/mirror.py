@@ -8,7 +8,7 @@ checkpoints, and the index says which of their files each checkpoint needs.
 import json
 import re
 import tempfile
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Set
 from contextlib import suppress
 from pathlib import Path
 
@@ -73,6 +73,10 @@ class MirrorIndex:
     def is_whole(self, step: int) -> bool:
         """Return whether a checkpoint is complete, as far as can be told without reading it."""
         return manifest_name(step) in self.own and all(map(self.has, self.needed_by(step)))
+
+    def is_sound(self, step: int, damaged: Set[str]) -> bool:
+        """Return whether a checkpoint is whole, and needs none of the objects known to be `damaged`."""
+        return self.is_whole(step) and damaged.isdisjoint(self.needed_by(step))
 
     def has(self, name: str, checksum: str | None = None) -> bool:
         """Return whether an object is there at its recorded size, and has `checksum` if that is given."""

@@ -89,7 +89,7 @@ class Sender:
             if snapshot.finished != index.finished:
                 index.finished = snapshot.finished
                 index.save()
-        has_newest = bool(steps) and self._is_sound(index, steps[-1])
+        has_newest = bool(steps) and index.is_sound(steps[-1], self._damaged)
         gone = (name for name in index.own if name not in files and not mirror.is_frozen(name))
         wanted = {*steps, *filter(index.is_whole, index.milestones)}
         unwanted = (name for name in gone if mirror.parse_step(name) not in wanted)
@@ -142,7 +142,7 @@ class Sender:
 
     def _delete_later_checkpoints(self, index: mirror.MirrorIndex, newest: int) -> None:
         """Delete those that the run has gone back from, and that the logs about to be sent do not reach."""
-        if any(self._is_sound(index, step) for step in index.steps() if step <= newest):
+        if any(index.is_sound(step, self._damaged) for step in index.steps() if step <= newest):
             index.delete([name for step in index.steps() if step > newest for name in index.names_in(step)])
 
     def _send_checkpoint(
@@ -153,8 +153,8 @@ class Sender:
         send: Callable[[Mapping[str, str], Mapping[str, Path]], None],
     ) -> None:
         manifest, path = mirror.manifest_name(step), checkpoint.path / MANIFEST
-        if self._is_sound(index, step):
-            others = any(self._is_sound(index, other) for other in index.steps() if other != step)
+        if index.is_sound(step, self._damaged):
+            others = any(index.is_sound(other, self._damaged) for other in index.steps() if other != step)
             if not others or not path.is_file() or index.has(manifest, file_digest(path)):
                 self._sent.add(step)
                 return
@@ -176,11 +176,8 @@ class Sender:
     def _lacks(self, index: mirror.MirrorIndex, name: str, checksum: str) -> bool:
         return name in self._damaged or not index.has(name, checksum)
 
-    def _is_sound(self, index: mirror.MirrorIndex, step: int) -> bool:
-        return index.is_whole(step) and self._damaged.isdisjoint(index.needed_by(step))
-
     def _update_step(self, index: mirror.MirrorIndex) -> None:
-        self.step = max((step for step in index.steps() if self._is_sound(index, step)), default=None)
+        self.step = max((step for step in index.steps() if index.is_sound(step, self._damaged)), default=None)
 
 
 class Receiver:
@@ -238,10 +235,10 @@ class Receiver:
     def _fetch_checkpoint(self, step: int, into: Checkpoints) -> bool:
         """Fetch and verify a checkpoint, and return whether it is intact."""
         index, scratch, checkpoint = self._index, into.folder.parent, into.at(step)
-        is_whole = index.is_whole(step) and self.damaged.isdisjoint(index.needed_by(step))
+        is_sound = index.is_sound(step, self.damaged)
         missing = [name for name in index.needed_by(step) if not (scratch / name).exists()]
         with suppress(DamagedCheckpoint):
-            if is_whole and all(self._fetch(name, scratch) for name in missing):
+            if is_sound and all(self._fetch(name, scratch) for name in missing):
                 frozen, fetched = checkpoint.frozen_files(), index.frozen.get(step, [])
                 names = {mirror.frozen_name(file): checksum for file, checksum in frozen.items()}
                 if all(name in fetched and index.has(name, checksum) for name, checksum in names.items()):
