@@ -20,6 +20,14 @@ def test_a_sorted_table_gives_rows_of_every_class(tune):
     assert sizes["train"] == {"sorted": {"rows": 50}}
 
 
+def test_a_rare_label_may_be_drawn_only_for_the_test(tune):
+    rare = {"text": "the one that is rare", "label": "rare"}
+    train = support.write_rows("train.jsonl", [*task_rows.classify(600), rare])
+    test = support.write_rows("test.jsonl", [*task_rows.classify(5, 1), rare | {"text": "another rare one"}])
+    run = tune("classify", train, data__limit=20, data__test=test, train__steps=1)
+    assert run.details["test/classes"]["rare"]["support"] == 1
+
+
 @pytest.mark.parametrize("limit", [1, 3, 4, 5, 99])
 @pytest.mark.parametrize("kind", ["rows", "line", "paragraph", "file"])
 def test_a_corpus_gives_its_first_documents_or_lines(kind, limit):

@@ -17,6 +17,7 @@ from etude.utils.fingerprints import fingerprints
 from etude.utils.remote_fs import RemoteFS, UnreachableError
 
 import support
+import task_rows
 from support import assert_same_bytes, checkpoint_steps, find_checkpoint, load_tensors, slow, words, write
 
 THAWING = {"objective.name": "frozen_objective:Thawing", "checkpoint.every": 1}
@@ -389,3 +390,12 @@ def test_the_plan_counts_frozen_weights_once(lora):
     sizes = [path.stat().st_size for path in Path("run").rglob("*") if path.is_file()]
     used = etude.plan("finetune", quiet=True, **settings).disk.used
     assert used == sum(sizes) - 5 * shared.stat().st_size
+
+
+def test_overwrite_knows_the_files_that_a_base_hands_down(base):
+    start = etude.export(base(), "licensed", quiet=True)
+    write(start / "README.md", "---\nlicense: mit\n---\n")
+    settings = {"model": start, "data": task_rows.file_of("classify"), "train.steps": 1, "out": "run"}
+    assert (etude.train("classify", quiet=True, **settings).folder / "model/etude_license.json").is_file()
+    etude.train("classify", overwrite=True, quiet=True, **settings)
+    assert not list(Path("run").glob("*.kept"))

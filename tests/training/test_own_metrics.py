@@ -1,5 +1,7 @@
 """`eval.metrics`: a user's function as a metric; and the keys that pause a run or leave its test unseen."""
 
+import shutil
+
 import numpy as np
 import pytest
 from sklearn import metrics as sk
@@ -130,3 +132,12 @@ def test_the_test_data_stays_unseen_until_it_is_asked_for(tiny):
     at_once = support.train(settings | {"out": "at-once"})
     assert support.train(settings).metrics == at_once.metrics
     assert not support.train(settings).trained
+
+
+def test_a_finished_run_without_checkpoints_is_not_trained_again_for_its_test(tiny):
+    settings = tiny | {"data.test": 0.2, "out": "run"}
+    support.train(settings | {"eval.test": False})
+    shutil.rmtree("run/checkpoints")
+    with pytest.raises(etude.ConfigError, match="checkpoints that it would need are gone"):
+        support.train(settings)
+    assert support.read_summary("run")["status"] == "finished"

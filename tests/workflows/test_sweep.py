@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import shutil
 import signal
 from pathlib import Path
 
@@ -143,7 +144,7 @@ def test_each_job_gets_its_own_gpus(monkeypatch):
 def test_a_trial_that_diverges_loses_and_no_prune_runs_the_rest(settings):
     keys = {"optim.name": "adamw", "optim.clip": 0, "train.max_skipped_steps": 2}
     result = sweep(settings | keys, {"optim.lr": [1e-6, 1e30, 1e-5, 1e-4]}, prune=False)
-    assert [trial["status"] for trial in result.trials] == ["finished", "failed", "finished", "finished"]
+    assert [trial["status"] for trial in result.trials] == ["finished", "diverged", "finished", "finished"]
 
 
 def test_the_same_call_changes_nothing_more_trials_add_and_another_sweep_is_refused(settings):
@@ -162,6 +163,81 @@ def test_the_same_call_changes_nothing_more_trials_add_and_another_sweep_is_refu
     assert [path.name for path in Path("sweep/trial-03").iterdir()] == ["notes.txt"]
     with pytest.raises(etude.InputError, match="holds a sweep"):
         support.train(settings)
+
+
+def statuses(result):
+    return [trial["status"] for trial in result.trials]
+
+
+def test_short_runs_that_have_ended_push_no_long_one_out(settings):
+    keys = {"optim.schedule": "linear", "optim.warmup": 0.5, "optim.lr": 0.01}
+    result = sweep(settings | keys | {"train.steps": 4}, {"train.steps": [4, 20], "optim.clip": [1, 2]})
+    assert (statuses(result), result.settings["train.steps"]) == (["finished"] * 4, 20)
+
+
+def test_a_mistake_in_one_command_does_not_fail_trials_for_good(settings):
+    over = {"model.heads": [2, 8]}
+    with pytest.raises(etude.EtudeError, match="No trial finished"):
+        sweep(settings | {"train.steps": 4, "parallel.processes": 3, "parallel.tensor": 3}, over)
+    assert statuses(sweep(settings | {"train.steps": 4}, over)) == ["finished"] * 2
+
+
+def test_a_trial_that_is_set_back_to_before_its_rung_goes_on(settings):
+    keys, over = settings | {"train.steps": 8}, {"optim.lr": [0.001, 0.01]}
+    whole = sweep(keys | {"out": "whole"}, over)
+    shutil.copytree("whole", "sweep")
+    record = json.loads(Path("sweep/etude-sweep.json").read_text())
+    record["trials"][2] |= {"status": "waiting", "scores": record["trials"][2]["scores"][:1]}
+    Path("sweep/etude-sweep.json").write_text(json.dumps(record))
+    shutil.rmtree("sweep/trial-02")
+    assert outcomes(sweep(keys, over).folder) == outcomes(whole.folder)
+
+
+def test_the_winner_of_branches_is_tested_and_a_mirror_is_not_overwritten(settings):
+    parent = support.train(settings | {"out": "parent", "train.steps": 4})
+    keys = {
+        "train.branch_from": parent,
+        "train.steps": 8,
+        "out": "sweep",
+        "checkpoint.mirror": Path("mirror").absolute().as_uri(),
+    }
+    assert "test/loss" in sweep(keys, {"optim.lr": [0.001, 0.01]}).metrics
+    assert Path("mirror/trial-02/model").is_dir()
+    with pytest.raises(etude.ConfigError, match=r"Give checkpoint\.mirror another URL"):
+        sweep(keys, {"optim.lr": [0.002, 0.02]}, overwrite=True)
+    assert Path("sweep/trial-02/model").is_dir()
+
+
+def test_a_change_to_any_swept_file_is_refused_and_a_lost_winner_is_named(settings, stories):
+    other = support.write_rows("other.jsonl", support.stories(100, 1))
+    valid = support.write_rows("valid.jsonl", support.stories(20, 2))
+    keys = settings | {"train.steps": 4, "data.valid": valid, "data.test": 0, "eval.best_by": "bits_per_byte"}
+    over = {"data.train": [stories, other]}
+    shutil.rmtree(sweep(keys, over).best)
+    assert etude.report("sweep", quiet=True).is_file()
+    with pytest.raises(etude.InputError, match="is gone"):
+        sweep(keys, over)
+    support.write_rows(other, support.stories(100, 3))
+    with pytest.raises(etude.ConfigError, match="the data has changed"):
+        sweep(keys, over)
+
+
+def steepness(model):
+    return sum(weight.abs().sum().item() for weight in model.network.parameters())
+
+
+def test_a_metric_with_no_standard_error_gets_no_verdict_on_noise(settings):
+    keys = {"train.steps": 4, "eval.best_by": steepness, "eval.direction": "higher"}
+    result = sweep(settings | keys, {"optim.lr": [0.001, 0.5]})
+    assert (result.settings, result.within_noise) == ({"optim.lr": 0.5}, None)
+
+
+def test_the_first_round_covers_a_range_evenly():
+    record = SweepRecord({}, {"a": Range(1e-4, 1.0, log=True), "b": Choices(["x", "y"])}, prune=True)
+    for seed in range(3):
+        drawn = draw_settings(record, 4, 4, seed)
+        assert sorted(math.floor(math.log10(each["a"])) for each in drawn) == [-4, -3, -2, -1]
+        assert sorted(each["b"] for each in drawn) == ["x", "x", "y", "y"]
 
 
 def test_trials_with_other_tokenizers_are_not_ranked_by_their_loss(settings):

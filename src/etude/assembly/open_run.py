@@ -183,9 +183,17 @@ class RunRequest:
 
     def _awaits_test(self) -> bool:
         """Return whether the command asks for the test scores that a finished run was told to leave out."""
-        summary = self.folder.summary()
-        is_tested = summary is not None and any(key.startswith("test/") for key in summary.metrics)
-        return self._config.eval.test and not is_tested and not self.folder.config().eval.test
+        stored, summary = self.folder.config(), self.folder.summary()
+        if stored.eval.test or not (self._config.eval.test and stored.data.test and summary):
+            return False
+        if any(key.startswith("test/") for key in summary.metrics):
+            return False
+        if not {summary.step, summary.best_step} <= set(self.folder.checkpoints.steps()):
+            raise ConfigError(
+                f"The run in {self.folder} is finished, but has not scored data.test, and the checkpoints "
+                "that it would need are gone. Use `etude eval` on its model, or set eval.test=false."
+            )
+        return True
 
     def find_start(self, inputs: RunInputs, world_size: int) -> StartingPoint:
         """Build the objective and make every check, all before the folder is written and a run replaced."""

@@ -55,6 +55,7 @@ from etude.config.settings import (
     validate_stored,
     with_settings,
 )
+from etude.data.chat.prompt_format import NO_FORMAT
 from etude.data.dataset import Dataset, DatasetBuilder
 from etude.data.labelled.dataset import RowDataset, RowDatasetBuilder
 from etude.data.text.corpus import TextDataset
@@ -218,6 +219,8 @@ def _resolve_tokenizer(
             sizes = builder.train_bytes(), builder.alphabet_size(config.tokenizer.kind)
             config = _fill(config, {"tokenizer.vocab_size": defaults.default_vocab_size(config, *sizes)})
         tokenizer = builder.train_tokenizer(config.tokenizer)
+    # A model remembers only a pattern and a system prompt that its own rows are written with.
+    tokenizer = NO_FORMAT.save_in(tokenizer)
     tokenizer = builder.fitted(tokenizer.extended(config.tokenizer.add_tokens))
     tokenizer = find_objective(config.objective.name).fitted(tokenizer, config)
     if saved:

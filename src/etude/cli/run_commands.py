@@ -165,7 +165,7 @@ def sweep_command(
     if result.best:
         tested = [key for key in result.metrics if key.startswith("test/") and not key.endswith("_rows")]
         scores = ", ".join(format_metric(key.removeprefix("test/"), result.metrics[key]) for key in tested)
-        paragraphs += [f"On the test data, which no other trial has seen: {scores}."] if tested else []
+        paragraphs += [f"On the test data: {scores}."] if tested else []
         best, folder, report = map(display_path, (result.best, result.folder, result.report))
         paragraphs.append(
             f"Its run is {best}, which {folder} stands for as a MODEL.\nThe report is {report}."

@@ -32,6 +32,15 @@ _TYPE_NAMES = {
     Sequence: "a list of strings",
     Mapping: "a mapping",
 }
+# For the options that `transformers` has under these names.
+_HINTS = {
+    "revision": "Put it in the model's name, as in OWNER/NAME@v1.",
+    "do_sample": "Text is sampled, unless temperature=0.",
+    "num_beams": "Use beams.",
+    "num_return_sequences": "Use samples.",
+    "max_length": "Use max_new_tokens to generate, or context to read.",
+    "load_in_4bit": 'Use quantize="nf4".',
+}
 
 
 def validate_arguments(function: Callable[P, T]) -> Callable[P, T]:
@@ -150,4 +159,5 @@ def _refuse_unknown(given: Iterable[str], *functions: Callable[..., Any]) -> Non
     known = [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
     for name in given:
         if name not in known:
-            raise ConfigError(f"There is no option {name}. {suggest(name, dict.fromkeys(known))}")
+            hint = _HINTS.get(name) or suggest(name, dict.fromkeys(known))
+            raise ConfigError(f"There is no option {name}. {hint}")

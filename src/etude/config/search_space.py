@@ -17,7 +17,7 @@ from etude.utils.files import map_leaves
 _RANGE = re.compile(r"\s*(log|uniform)\((.*),(.*)\)\s*")
 _FORMS = "Write KEY=a,b,c, KEY=log(LOW,HIGH) or KEY=uniform(LOW,HIGH), in quotes."
 # These say what is scored or how, so trials that differ in them cannot be ranked.
-_SCORING_KEYS = ("eval.", "data.valid", "data.test", "data.split_seed", "data.group_column")
+_SCORING_KEYS = ("eval.", "data.valid", "data.test", "data.limit", "data.split_seed", "data.group_column")
 
 Validate = Callable[[str, Any], Any]  # returns a key's value in its own type, or raises `ConfigError`
 

@@ -15,7 +15,7 @@ from etude.config.settings import validate_stored
 from etude.data.chat.dataset import Prompt
 from etude.data.chat.encode import ChatEncoder
 from etude.data.chat.messages import to_conversation
-from etude.data.chat.prompt_format import PromptFormat
+from etude.data.chat.prompt_format import NO_FORMAT, PromptFormat
 from etude.data.chat.template import are_templated, is_chat_model
 from etude.data.text.encode import SpecialTokenMatcher
 from etude.data.text.tokenizer import Tokenizer
@@ -167,7 +167,8 @@ def start_sequences(
         elif infills:
             raise ModelError("An infilling model takes plain prompts, and cannot chat.")
         else:
-            chat = chat or ChatEncoder(tokenizer)
+            # The template may have the model's own system prompt as its default.
+            chat = chat or ChatEncoder(NO_FORMAT.save_in(tokenizer) if sampling.system == "" else tokenizer)
             conversation = to_conversation(prompt) if isinstance(prompt, str) else prompt
             tokens, stop_ids = chat.prompt(prompt_format.with_system(conversation)), chat.stop_ids
         for sample in range(sampling.samples):

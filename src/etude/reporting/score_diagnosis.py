@@ -58,14 +58,19 @@ class Scores:
         return gain is not None and -gain > max(self.noise(key), _LEAST_GAIN * abs(others[key]))
 
     def noise(self, key: str) -> float:
-        """Return how far the score may be off by the choice of held-out data alone."""
+        """Return how far the score may be off by the choice of held-out data alone, or a guess."""
+        known = self.sampling_noise(key)
+        return _NOISE_WITHOUT_SPREAD * abs(self.values.get(key, 0.0)) if known is None else known
+
+    def sampling_noise(self, key: str) -> float | None:
+        """Return two standard errors of the score, or None if nothing tells how large those are."""
         value, spread = self.values.get(key, 0.0), self._summary.spreads.get(key)
         if spread:
             return _STANDARD_ERRORS * spread.stderr
         rows = sum(support for support, _ in self.classes(key.partition("/")[0]).values())
         if rows and self.run.direction(key) == "higher" and 0 <= value <= 1:
             return _STANDARD_ERRORS * math.sqrt(value * (1 - value) / rows)
-        return _NOISE_WITHOUT_SPREAD * abs(value)
+        return None
 
     def classes(self, split: str) -> dict[str, tuple[float, float]]:
         """Return the support and the recall of each class in the split, if the model is a classifier."""

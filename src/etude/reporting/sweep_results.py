@@ -14,7 +14,7 @@ from etude.runs.sweep_folder import DEFAULTS, SweepFolder, SweepRecord, Trial
 from etude.utils.files import display_path
 from etude.utils.formatting import to_one_line
 
-_STATUS_ORDER = ("finished", "stopped", "waiting", "failed")
+_STATUS_ORDER = ("finished", "stopped", "waiting", "diverged", "failed")
 
 
 @dataclass(frozen=True)
@@ -46,21 +46,29 @@ class SweepResults:
         return self.record.find(self.record.best)
 
     @property
+    def best_metrics(self) -> dict[str, float]:
+        """The winner's `valid/` and `test/` metrics, if there is one and its run is still there."""
+        run = self.runs.get(self.record.best or "")
+        return run.summary.metrics if run and run.summary else {}
+
+    @property
     def metric_title(self) -> str:
         """The metric by which trials are ranked, as in `validation macro F1`."""
         return f"validation {to_title(self.record.metric or 'score')}"
 
     @cached_property
     def noise(self) -> float | None:
-        """How far the winner's score or the defaults' may be off, by the choice of validation data alone."""
-        names = {self.record.best, DEFAULTS}
-        verdicts = [
-            (run, run.summary.verdict) for name, run in self.runs.items() if name in names and run.summary
-        ]
-        noises = [
-            Scores(run, verdict).noise(f"valid/{self.record.metric}") for run, verdict in verdicts if verdict
-        ]
-        return max(noises) if len(noises) == len(names) else None
+        """How far the winner's score or the defaults' may be off by the choice of data, if known."""
+        key, noises = f"valid/{self.record.metric}", []
+        for run in (run for name, run in self.runs.items() if name in (self.record.best, DEFAULTS)):
+            # Nothing is known of a user's own metric, not even that it is a share of the rows.
+            if (
+                run.summary
+                and run.summary.verdict
+                and (key in run.summary.spreads or not run.settings["eval.metrics"])
+            ):
+                noises.append(Scores(run, run.summary.verdict).sampling_noise(key))
+        return max((noise for noise in noises if noise is not None), default=None)
 
     @property
     def gain(self) -> float | None:
@@ -85,8 +93,13 @@ class SweepResults:
         if best is defaults:
             return f"No trial was better than the defaults, which have {score}."
         found = f"The best is {best.name}, with {describe_settings(best.settings)} and {score}."
-        if self.gain is None or self.noise is None:
-            return f"{found} The defaults failed, so there is nothing to compare it with."
+        if self.gain is None:
+            return f"{found} The defaults {defaults.status}, so there is nothing to compare it with."
+        if self.noise is None:
+            return (
+                f"{found} The defaults have {format_score(defaults.score)}. The score has no standard "
+                "error, so that difference may be noise."
+            )
         against = (
             f"{format_score(defaults.score)}, where the validation data alone accounts for {self.noise:.2g}"
         )
@@ -101,8 +114,8 @@ class SweepResults:
 
     def describe_status(self, trial: Trial) -> str:
         """Return words such as `stopped at step 150`."""
-        if trial.status == "failed":
-            return f"failed: {(trial.reason or '').partition('. ')[0].rstrip('.')}"
+        if trial.reason:
+            return f"{trial.status}: {trial.reason.partition('. ')[0].rstrip('.')}"
         is_partial = trial.scores and trial.status != "finished"
         return f"{trial.status} at step {trial.scores[-1][0]:,}" if is_partial else trial.status
 
@@ -125,7 +138,6 @@ class SweepResults:
     def summary(self) -> dict[str, Any]:
         """Return what `summary.json` holds. Of the scores, only the winner's are at its top level."""
         best, defaults = self.best, self.record.find(DEFAULTS)
-        summary = self.runs[best.name].summary if best else None
         return {
             "status": "finished" if best else "paused",
             "metric": self.record.metric and f"valid/{self.record.metric}",
@@ -133,7 +145,7 @@ class SweepResults:
             "settings": best and best.settings,
             "within_noise": self.is_within_noise,
             "noise": self.noise,
-            **(summary.metrics if summary else {}),
+            **self.best_metrics,
             "defaults": defaults and self._describe(defaults),
             "trials": [self._describe(trial) for trial in self.record.trials if trial is not defaults],
         }

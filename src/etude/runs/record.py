@@ -42,7 +42,7 @@ _CHECKPOINT_FILES = (
 )
 _MODEL_FILES = (
     rf"{_TOKENIZER_FILES}|(config|generation_config|adapter_config|etude_cloze|model\.safetensors\.index)\.json"
-    r"|etude_adapter\.json"
+    r"|etude_(adapter|license)\.json|(target_)?vocab\.json|(source|target)\.spm"
     r"|(model(-\d+-of-\d+)?|adapter_model|etude_prompts)\.safetensors"
     # What a base model hands down: a multimodal one's processors, and sentence-transformers' modules.
     r"|((video_)?preprocessor_config|processor_config|chat_template)\.json"

@@ -24,16 +24,22 @@ class Trial:
 
     name: str  # of its folder
     settings: dict[str, Any]
-    status: Literal["waiting", "stopped", "finished", "failed"] = "waiting"
+    # One that `failed` is tried again by the next command, since the cause may have been that command's.
+    status: Literal["waiting", "stopped", "finished", "diverged", "failed"] = "waiting"
     # For each rung that it has reached, the step and its best validation score so far. A finished run has
     # reached them all.
     scores: list[tuple[int, float]] = field(default_factory=list)
-    reason: str | None = None  # why it failed
+    reason: str | None = None  # why it diverged or failed
 
     @property
     def score(self) -> float | None:
         """Its best validation score, as far as it ran."""
         return self.scores[-1][1] if self.scores else None
+
+    def is_midway_at(self, rung: int) -> bool:
+        """Return whether it has reached a rung, and had steps left there."""
+        has_ended = self.status == "finished" and self.scores[rung] == self.scores[-1]
+        return len(self.scores) > rung and not has_ended
 
 
 @dataclass

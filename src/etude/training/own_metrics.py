@@ -29,7 +29,12 @@ class MetricFunction(NamedTuple):
     def __call__(self, rows: Sequence[Mapping[str, Any]], model: Any = None) -> dict[str, float]:
         """Return its metrics by name. It gets a copy of the rows, since the run writes them out later."""
         arguments = [deepcopy(list(rows))] if self.takes_rows else []
-        result = self.function(*arguments, **({"model": model} if self.takes_model else {}))
+        try:
+            result = self.function(*arguments, **({"model": model} if self.takes_model else {}))
+        except Exception as error:
+            if self.takes_rows and rows:
+                error.add_note(f"{_KEY}: {self.name} gets a list of dicts, each with {', '.join(rows[0])}.")
+            raise
         values = result if isinstance(result, Mapping) else {self.name: result}
         for name, value in values.items():
             if not (isinstance(name, str) and name and "/" not in name):

@@ -9,7 +9,7 @@ _EXTRAS = {
     "gguf": ("GGUF", ["gguf"]),
     "onnx": ("ONNX", ["onnxscript", "onnxruntime"]),
     "quantize": ("nf4", ["bitsandbytes"]),
-    "sweep": ("A sweep", ["optuna"]),
+    "sweep": ("A sweep", ["optuna", "scipy"]),
 }
 
 

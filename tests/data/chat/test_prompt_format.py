@@ -193,3 +193,23 @@ def test_a_system_prompt_on_the_command_line(bases, command):
     expected = etude.generate(bases["chat"], messages, quiet=True, **GREEDY)
     assert json.loads(command("generate", bases["chat"], *flags).stdout)["text"] == expected
     assert expected != etude.generate(bases["chat"], "Hi", quiet=True, **GREEDY)
+
+
+def test_an_empty_system_prompt_drops_the_remembered_one(tuned, bases):
+    messages = [{"role": "user", "content": "Hi"}]
+    text = hf.AutoTokenizer.from_pretrained(bases["chat"]).apply_chat_template(
+        messages, tokenize=False, add_generation_prompt=True
+    )
+    assert tuned().model.generate(messages, system="", **GREEDY) == stock_answer(tuned(), text)
+
+
+def test_an_unrelated_column_does_not_stand_in_for_the_patterns(tuned):
+    with pytest.raises(etude.DataError, match="pattern's 'dialogue'"):
+        tuned().model.generate({"dialog": "A: hi", "text": "web"})
+
+
+@pytest.mark.parametrize(("recipe", "key"), [("finetune", "model"), ("gpt", "tokenizer")])
+def test_a_run_on_plain_text_has_no_format(tuned, stories, recipe, key):
+    run = support.train({key: tuned(), "data": stories, "data.seq_len": 16, **QUICK}, recipe)
+    assert PromptFormat.of(run.model.tokenizer) == PromptFormat()
+    assert run.model.tokenizer.settings["chat_template"] == chat_models.published("qwen2_5")

@@ -7,6 +7,7 @@ import peft
 import pytest
 import sacrebleu
 import stock_models
+import torch
 import transformers as hf
 from post_training import objective_of, their_gradients
 
@@ -161,13 +162,15 @@ def test_an_instruction_beside_the_source_is_not_passed_over():
         objective_of("seq2seq", settings_for(rows))
 
 
-def test_t5s_large_activations_do_not_overflow_in_fp16():
+@pytest.mark.parametrize("keys", [{}, {"model.lora.rank": 2}], ids=["whole", "frozen"])
+def test_t5s_large_activations_do_not_overflow_in_fp16(keys):
     model, _ = stock_models.saved("t5")
     model.encoder.block[0].layer[1].DenseReluDense.wo.weight.data *= 1e5
-    model.save_pretrained("start")
+    model.to(torch.bfloat16 if keys else torch.float32).save_pretrained("start")
     losses = [
         support.train(
-            settings_for(ROWS, **{"out": name, "train.steps": 1, "train.precision": name} | scale), "seq2seq"
+            settings_for(ROWS, **{"out": name, "train.steps": 1, "train.precision": name} | scale | keys),
+            "seq2seq",
         ).curve("train/loss")
         for name, scale in (("fp32", {}), ("fp16", {"train.loss_scale": 1}))
     ]

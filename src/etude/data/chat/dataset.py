@@ -255,7 +255,8 @@ class ChatColumns:
         in_pattern = list(map(normalize_name, prompt_format.columns))
         fills = prompt_format.fits(rows) and list(map(normalize_name, prompt.names)) in ([], in_pattern)
         prompt = prompt._replace(columns=prompt_format.columns) if fills else prompt
-        found = find_columns(rows, prompt, (*_MESSAGES, *_PROMPTS, *also))
+        # Only a column that is plainly a prompt stands in for the pattern's, which may just be misspelled.
+        found = find_columns(rows, prompt, (*_MESSAGES, *(["prompt"] if in_pattern else [*_PROMPTS, *also])))
         if required and not found:
             wanted = f"the pattern's {format_names(prompt_format.columns)}" if in_pattern else "the messages"
             raise unclear_column_error(rows[0], f"the prompt or {wanted}", prompt.key)

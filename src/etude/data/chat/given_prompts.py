@@ -20,7 +20,7 @@ from etude.errors import ConfigError, DataError
 from etude.utils.files import expand_user
 from etude.utils.logging import logger
 
-_OTHER_PROMPTS = ("text", "question_text", "source")  # names that only a table without answers may use
+_OTHER_PROMPTS = ("text", "question_text")  # names that only a table without answers may use
 STANDARD_COLUMN = ColumnChoice(None, "a column's name to `prompt`")
 
 Entry = Prompt | Row

@@ -148,7 +148,11 @@ def find_files(pattern: str, key: str, encoding: str | None = None) -> tuple[tup
     others = [file for file in found if file not in prefixes]
     files = stores or tuple(file for file in others if _holds_text(file, encoding))
     if not files:
-        hint = " Recordings are for tera, mockingjay and classify." if any(map(is_recording, found)) else ""
+        hint = (
+            " Recordings are for tera, mockingjay, classify and transcribe."
+            if any(map(is_recording, found))
+            else ""
+        )
         raise DataError(f"{key}: {pattern} holds no text, table or token store.{hint}")
     if left_out := sorted(set(others) - set(files)):
         kind = "token stores" if stores else "text"

@@ -181,6 +181,8 @@ class RowDatasetBuilder(DatasetBuilder, Generic[Record]):
         """Interpret the rows of every source together, and divide those of `data.train` among the splits."""
         every = [row for rows in self._tables for row in rows]
         train_rows = sum(map(len, self._tables[: len(self._sources["train"])]))
+        if self._config.limit:  # the draw may have left a rare label out of the training rows alone
+            train_rows = len(every)
         with logging_remarks():
             records, settings = self._interpret(every, train_rows)
         self._warn_of_unread_texts(every, settings)

@@ -2,11 +2,9 @@
 
 import warnings
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from etude.hf.backend.head import adopt_linear_layers
@@ -15,7 +13,7 @@ from etude.hf.backend.model import HFModel
 from etude.hf.backend.passes import Shortcuts
 from etude.model.backbone import ModelInput
 from etude.model.encoder_decoder import EncoderDecoder, EncoderDecoderInput
-from etude.model.layers import OutputLayer, Projection
+from etude.model.layers import Linear, OutputLayer, Projection
 from etude.model.layout import select
 from etude.model.networks import HeadOutput
 from etude.model.transformer import Trace
@@ -33,8 +31,8 @@ class HFEncoderDecoder(HFModel, EncoderDecoder):
             adopt_linear_layers(stack)
             stack.layerdrop = 0.0  # ranks that skipped different blocks would wait for each other forever
         for name, layer in model.named_modules():
-            if name.endswith("DenseReluDense.wo"):
-                layer.forward = partial(_without_overflow, layer, layer.forward)
+            if name.endswith("DenseReluDense.wo") and type(layer) is Linear:
+                layer.__class__ = _OverflowingLinear
 
     @property
     def text_model(self) -> nn.Module:
@@ -143,10 +141,15 @@ def _cache_for_beams() -> Any:
     return EncoderDecoderCache(DynamicCache(), of_sources)
 
 
-def _without_overflow(layer: Any, forward: Any, x: Tensor) -> Any:
-    """Run the last layer of a T5 block's MLP, whose outputs are too large for fp16."""
-    device = x.device.type
-    if not (torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16):
-        return forward(x)
-    with torch.autocast(device, enabled=False):
-        return F.linear(x.float(), layer.weight.float())
+class _OverflowingLinear(Linear):
+    """The last layer of a T5 block's MLP, whose outputs are too large for fp16, and so are made in fp32.
+
+    The guard is around the whole call, since LoRA and frozen weights each give the layer another `forward`.
+    """
+
+    def __call__(self, x: Tensor) -> Any:
+        device = x.device.type
+        if not (torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16):
+            return super().__call__(x)
+        with torch.autocast(device, enabled=False):
+            return super().__call__(x.float())

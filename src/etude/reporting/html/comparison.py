@@ -42,7 +42,8 @@ _READING_KEYS = (
     "data.limit",
 )
 _SPLITTING_KEYS = ("data.split_seed", "data.group_column")
-_TOKENIZER_FREE = ("bits_per_byte",)
+_TOKENIZER_FREE = ("bits_per_byte", "wer", "cer", "exact_match", "rouge_l", "bleu", "chrf", "reward")
+_PROMPT_KEYS = ("objective.pattern", "objective.system")  # which change no token that is scored
 _CAVEATS = {
     "valid": "Their validation data, or its split, differs.",
     "test": "Their test data, or its split, differs.",
@@ -73,6 +74,7 @@ class ScoreBasis(NamedTuple):
         settings, tokenizer = run.settings, run.path / "tokenizer" / "tokenizer.json"
         by_token = settings["objective.name"] not in _TASKS and tokenizer.is_file()
         options = {key: value for key, value in settings.items() if key.startswith("objective.")}
+        options = {key: value for key, value in options.items() if key not in _PROMPT_KEYS}
         share, unit = options.get("objective.mask_probability"), options.get("objective.mask_unit", "token")
         return cls(
             _held_out_digest(run, "data.valid"),

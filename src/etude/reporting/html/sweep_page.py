@@ -21,16 +21,14 @@ def sweep_page(results: SweepResults) -> str:
     runs = [results.runs[trial.name] for trial in results.ranked if trial.name in results.runs]
     paths = PagePaths(runs)
     charts = [_chart(results, key, values, paths) for key, values in results.record.space.items()]
-    best = results.runs[results.best.name].summary if results.best else None
+    tested = {key: value for key, value in results.best_metrics.items() if key.startswith("test/")}
     return render(
         "sweep.html",
         **comparison_values(runs),
         name=results.folder.path.name,
         conclusion=paths.shorten(results.conclusion()),
         is_doubtful=bool(results.is_within_noise),
-        tested={
-            key[5:]: value for key, value in (best.metrics if best else {}).items() if key.startswith("test/")
-        },
+        tested={key.removeprefix("test/"): value for key, value in tested.items()},
         table=[list(map(paths.shorten, row)) for row in results.table()],
         by_key=[chart for chart in charts if chart],
     )

@@ -13,7 +13,13 @@ from etude.assembly.open_run import RunRequest
 from etude.assembly.resolve import apply_recipe_defaults, is_confidential
 from etude.config.recipes import Recipe
 from etude.config.schema import OWN_OBJECTIVE
-from etude.config.search_space import SearchSpace, build_search_space, count_combinations, first_values
+from etude.config.search_space import (
+    Choices,
+    SearchSpace,
+    build_search_space,
+    count_combinations,
+    first_values,
+)
 from etude.config.settings import build_options, to_settings
 from etude.distributed.environment import under_torchrun
 from etude.errors import ConfigError, PausedEarly
@@ -28,7 +34,7 @@ from etude.utils.files import SWEEP_FILE, to_json_safe, value_digest, write_json
 from etude.utils.formatting import format_count
 from etude.utils.logging import MessageHandler, cancellable, confidential, log_to, logger
 from etude.workflows.sweep.runner import choose_runner
-from etude.workflows.sweep.sweeper import Sweeper
+from etude.workflows.sweep.sweeper import Sweeper, trial_mirror
 from etude.workflows.train import TrainOptions
 
 _USUAL_TRIALS, _MAX_TRIALS = 12, 1000
@@ -96,7 +102,7 @@ def sweep(recipe: Recipe, options: SweepOptions, training: TrainOptions) -> Swee
 
     with confidential(is_confidential(sample.config())), log_to(MessageHandler(warnings.add)):
         request = RunRequest(sample, overwrite=True)  # so that no run is taken to be resumed
-        record = SweepRecord(to_json_safe(asdict(request.identity)), space, options.prune)
+        record = SweepRecord(_find_identity(sample, request, space), space, options.prune)
         folder = SweepFolder(Path(recipe.config().out or _default_folder(recipe, request, record)))
         with lock_folder(folder.path, SWEEP_FILE):
             resumes = folder.exists and not training.overwrite
@@ -104,6 +110,7 @@ def sweep(recipe: Recipe, options: SweepOptions, training: TrainOptions) -> Swee
                 record = _check_unchanged(folder, record)
             else:
                 folder.refuse_foreign_files()
+                _refuse_used_mirror(folder, recipe.config().checkpoint.mirror)
             if record.best is None:
                 with cancellable(training.signals.raise_if_received):
                     request.prepare()  # into the cache, where every trial finds it
@@ -149,6 +156,15 @@ def _count_trials(space: SearchSpace, asked: int | None) -> int:
     return min(asked or grid, grid) if grid else asked or _USUAL_TRIALS
 
 
+def _find_identity(sample: Recipe, request: RunRequest, space: SearchSpace) -> dict[str, Any]:
+    """Return the identity of the `request`'s run, with the content of any other data to be tried."""
+    identity = asdict(request.identity)
+    if isinstance(choices := space.get("data.train"), Choices):
+        requests = (RunRequest(sample.with_overrides({"data.train": each}), True) for each in choices.values)
+        identity["data"]["swept"] = [each.identity.data for each in requests]
+    return to_json_safe(identity)
+
+
 def _default_folder(recipe: Recipe, request: RunRequest, record: SweepRecord) -> Path:
     name = f"sweep-{recipe.name}-{request.builder.name}-{value_digest(asdict(record))[:8]}"
     return (RUNS / re.sub(r"[^\w-]+", "-", name)).absolute()
@@ -164,6 +180,14 @@ def _check_unchanged(folder: SweepFolder, asked: SweepRecord) -> SweepRecord:
             "--overwrite."
         )
     return record
+
+
+def _refuse_used_mirror(folder: SweepFolder, mirror: str | None) -> None:
+    """Raise before a sweep is replaced, if the new trials would meet the old ones in the mirror."""
+    for trial in folder.record().trials if mirror and folder.exists else ():
+        run = folder.run(trial)
+        if run.exists and run.config().checkpoint.mirror == trial_mirror(str(mirror), trial):
+            raise ConfigError(f"The mirror holds the trials of {folder}. Give checkpoint.mirror another URL.")
 
 
 def _publish(results: SweepResults, pause: str | None) -> SweepResult:

@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 import time
 from collections import deque
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Mapping, Sequence
 from contextvars import copy_context
 from dataclasses import replace
 from pathlib import Path
@@ -28,6 +28,13 @@ _WORKER = "etude.workflows.sweep.worker"
 _POLL_SECONDS = 0.05
 
 Outcome = tuple[str, EtudeError | None]  # a trial's name, and the error that ended its run, if any
+
+
+class TrialJob(NamedTuple):
+    """One command of `train`, which takes a trial to its next pause or to its end."""
+
+    name: str
+    recipe: Recipe
 
 
 def run_trial(recipe: Recipe, options: TrainOptions) -> EtudeError | None:
@@ -70,11 +77,11 @@ class SerialRunner:
     def __init__(self, options: TrainOptions) -> None:
         self._options = options
 
-    def run(self, recipes: Mapping[str, Recipe]) -> Generator[Outcome, None, None]:
-        """Run each trial's recipe, and yield the outcomes."""
-        for name, recipe in recipes.items():
+    def run(self, jobs: Sequence[TrialJob]) -> Generator[Outcome, None, None]:
+        """Run each job, and yield the outcomes."""
+        for job in jobs:
             self._options.signals.raise_if_received()
-            yield name, run_trial(recipe, replace(self._options, display=_Progress(name)))
+            yield job.name, run_trial(job.recipe, replace(self._options, display=_Progress(job.name)))
 
 
 class _Progress(MetricLogger):
@@ -102,9 +109,9 @@ class ParallelRunner:
     def __init__(self, slots: list[dict[str, str]], signals: Signals) -> None:
         self._slots, self._signals, self.jobs = slots, signals, len(slots)
 
-    def run(self, recipes: Mapping[str, Recipe]) -> Generator[Outcome, None, None]:
-        """Run each trial's recipe, and yield the outcomes as they come. At a signal, every trial saves."""
-        waiting, workers = deque(recipes.items()), dict[int, _Worker]()
+    def run(self, jobs: Sequence[TrialJob]) -> Generator[Outcome, None, None]:
+        """Run each job, and yield the outcomes as they come. At a signal, every trial saves."""
+        waiting, workers = deque(jobs), dict[int, _Worker]()
         with tempfile.TemporaryDirectory(prefix="etude-") as folder:
             try:
                 while waiting or workers:
@@ -113,16 +120,16 @@ class ParallelRunner:
                         if slot in workers and workers[slot].process.poll() is not None:
                             yield _read_outcome(workers.pop(slot))
                         if slot not in workers and waiting:
-                            workers[slot] = self._start(slot, *waiting.popleft(), Path(folder))
-                    report_progress("Training", len(recipes) - len(waiting) - len(workers), len(recipes))
+                            workers[slot] = self._start(slot, waiting.popleft(), Path(folder))
+                    report_progress("Training", len(jobs) - len(waiting) - len(workers), len(jobs))
                     time.sleep(_POLL_SECONDS)
             finally:
                 _pause_all([worker.process for worker in workers.values()])
 
-    def _start(self, slot: int, name: str, recipe: Recipe, folder: Path) -> _Worker:
-        exchange = folder / name
-        exchange.write_bytes(pickle.dumps((recipe, self._signals.minutes)))
-        return _Worker(name, start_child(_WORKER, str(exchange), self._slots[slot]), exchange)
+    def _start(self, slot: int, job: TrialJob, folder: Path) -> _Worker:
+        exchange = folder / job.name
+        exchange.write_bytes(pickle.dumps((job.recipe, self._signals.minutes)))
+        return _Worker(job.name, start_child(_WORKER, str(exchange), self._slots[slot]), exchange)
 
 
 def _read_outcome(worker: _Worker) -> Outcome:

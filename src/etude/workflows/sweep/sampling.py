@@ -17,8 +17,8 @@ _DRAWS_PER_TRIAL = 50  # before a sampler is taken to have nothing new to give
 def draw_settings(record: SweepRecord, count: int, total: int, seed: int) -> list[dict[str, Any]]:
     """Return up to `count` settings that no trial has had yet, for a sweep of `total` trials.
 
-    They depend on nothing but the record and the seed. The first round is random, and later ones are drawn
-    by Optuna's TPE, near the best trials so far.
+    They depend on nothing but the record and the seed. The first round is spread evenly, and later ones are
+    drawn by Optuna's TPE, near the best trials so far.
     """
     tried, grid_size = [trial.settings for trial in record.trials], count_combinations(record.space)
     with _quiet_optuna() as optuna:
@@ -44,26 +44,34 @@ def _walk_grid(space: SearchSpace) -> Iterator[dict[str, Any]]:
 
 
 def _sample(optuna: Any, record: SweepRecord, count: int, seed: int) -> Iterator[dict[str, Any]]:
-    """Yield draws of TPE, and then random ones, since in a small space TPE keeps coming back to its best."""
-    distributions = {key: _to_distribution(optuna, values) for key, values in record.space.items()}
-    earlier = [
-        _to_optuna(optuna, record, trial, distributions) for trial in record.trials if trial.name != DEFAULTS
-    ]
+    """Yield draws of a Sobol sequence or of TPE; then random ones, since in a small space those repeat."""
+    samplers, trials = optuna.samplers, [trial for trial in record.trials if trial.name != DEFAULTS]
+    distributions = {
+        key: _to_distribution(optuna, values, bool(trials)) for key, values in record.space.items()
+    }
+    earlier = [_to_optuna(optuna, record, trial, distributions) for trial in trials]
     # With the constant liar, the trials of one round keep apart from each other.
-    samplers = optuna.samplers.TPESampler(seed=seed, constant_liar=True), optuna.samplers.RandomSampler(seed)
-    for sampler, draws in zip(samplers, (2 * count, _DRAWS_PER_TRIAL * count), strict=True):
+    first = (
+        samplers.TPESampler(seed=seed, constant_liar=True)
+        if trials
+        else samplers.QMCSampler(scramble=True, seed=seed)
+    )
+    for sampler, draws in ((first, 2 * count), (samplers.RandomSampler(seed), _DRAWS_PER_TRIAL * count)):
         study = optuna.create_study(sampler=sampler)
         study.add_trials(earlier)
+        if not trials:  # the Sobol sampler learns of the keys from a trial that has ended
+            study.tell(study.ask(distributions), state=optuna.trial.TrialState.PRUNED)
         for _ in range(draws):
             drawn = study.ask(distributions).params
             yield {key: _from_param(values, drawn[key]) for key, values in record.space.items()}
 
 
-def _to_distribution(optuna: Any, values: Choices | Range) -> Any:
-    """Return a key's distribution. Choices go by their index, since Optuna takes no lists or mappings."""
+def _to_distribution(optuna: Any, values: Choices | Range, for_tpe: bool) -> Any:
+    """Return a key's distribution. Choices go by their index, which only TPE can treat as having no order."""
     kinds = optuna.distributions
     if isinstance(values, Choices):
-        return kinds.CategoricalDistribution(range(len(values.values)))
+        indices = range(len(values.values))
+        return kinds.CategoricalDistribution(indices) if for_tpe else kinds.IntDistribution(0, indices[-1])
     kind = kinds.IntDistribution if isinstance(values.low, int) else kinds.FloatDistribution
     return kind(values.low, values.high, log=values.log)
 
@@ -76,7 +84,7 @@ def _from_param(values: Choices | Range, param: Any) -> Any:
 
 
 def _to_optuna(optuna: Any, record: SweepRecord, trial: Trial, distributions: Mapping[str, Any]) -> Any:
-    """Describe a trial for TPE. One that failed counts as pruned at once, so that its region is avoided."""
+    """Describe a trial for TPE. One that diverged counts as pruned at once, so that its region is avoided."""
     params = {
         key: values.values.index(trial.settings[key]) if isinstance(values, Choices) else trial.settings[key]
         for key, values in record.space.items()

@@ -12,7 +12,8 @@ from typing import Any
 
 from etude.config.recipes import Recipe
 from etude.config.search_space import first_values
-from etude.errors import ConfigError, DivergedError, EtudeError, OutOfMemoryError, PausedEarly
+from etude.distributed.environment import Pause
+from etude.errors import ConfigError, DivergedError, EtudeError, InputError, OutOfMemoryError, PausedEarly
 from etude.reporting.html.comparison import ScoreBasis
 from etude.reporting.stored_run import StoredRun
 from etude.reporting.sweep_results import SweepResults, describe_settings
@@ -20,7 +21,7 @@ from etude.reporting.wording import format_score, to_title
 from etude.runs.sweep_folder import DEFAULTS, SweepFolder, SweepRecord, Trial
 from etude.utils.logging import logger, reword
 from etude.utils.urls import split_url
-from etude.workflows.sweep.runner import Runner
+from etude.workflows.sweep.runner import Runner, TrialJob
 from etude.workflows.sweep.sampling import draw_settings
 
 _RUNGS = (0.2, 0.5)  # each is the next validation from this fraction of a run
@@ -28,8 +29,6 @@ _REDUCTION, _FEWEST_KEPT = 3, 2  # one trial in so many passes a rung, but at le
 _ROUND_SIZE = 16  # enough to halve twice, and to give the next round something to learn from
 # A run without these would be another kind of run, so the defaults take their first values.
 _KEYS_WITHOUT_DEFAULT = ("model.pretrained", "model.lora.rank", "data.train", "objective.teacher")
-# These errors come of a trial's own settings. Any other, such as a missing file, ends the sweep.
-_TRIAL_ERRORS = (ConfigError, DivergedError, OutOfMemoryError)
 
 
 class Sweeper:
@@ -46,17 +45,24 @@ class Sweeper:
     def run(self, trials: int) -> None:
         """Run that many trials beside the defaults, and name the winner. A pause raises `PausedEarly`."""
         record = self._record
+        for trial in record.trials:
+            if trial.status == "failed":
+                trial.status, trial.reason = "waiting", None
         while any(trial.status == "waiting" for trial in record.trials) or self._draw_round(trials):
-            waiting = [trial for trial in record.trials if trial.status == "waiting"]
-            for rung in range(len(self._rungs)):
-                self._train_to(rung, [trial for trial in waiting if trial.status == "waiting"])
-                self._stop_poor_trials(rung, waiting)
+            self._run_round([trial for trial in record.trials if trial.status == "waiting"])
         best = SweepResults(self._folder, record).ranked[0]
-        if best.status != "finished":
-            raise EtudeError(f"No trial finished. The first to fail was {self._describe_first_failure()}")
+        failed = [trial for trial in record.trials if trial.status in ("failed", "diverged")]
+        if best.status != "finished" or all(trial in failed for trial in record.trials[1:]):
+            raise EtudeError(f"No trial finished. {failed[-1].name} {failed[-1].status}: {failed[-1].reason}")
         self._test(best)
         record.best = best.name
         self._folder.write_record(record)
+
+    def _run_round(self, trials: Sequence[Trial]) -> None:
+        for rung in range(len(self._rungs)):
+            while pending := self._find_pending(rung, trials):
+                self._train_to(rung, pending)
+            self._stop_poor_trials(rung, trials)
 
     def _draw_round(self, total: int) -> bool:
         """Add the next round's trials to the record, and return whether there are any."""
@@ -78,29 +84,40 @@ class Sweeper:
             self._folder.write_record(record)
         return bool(settings)
 
+    def _find_pending(self, rung: int, trials: Sequence[Trial]) -> list[Trial]:
+        """Return the trials that have yet to reach a rung. A kill may have kept a score off the record."""
+        unscored = [trial for trial in trials if trial.status == "waiting" and len(trial.scores) <= rung]
+        return [trial for trial in unscored if not self._record_score(trial, rung)]
+
     def _train_to(self, rung: int, trials: Sequence[Trial]) -> None:
-        """Bring the trials to a rung, and record each one's score there as it arrives."""
-        pending = {trial.name: trial for trial in trials if len(trial.scores) <= rung}
-        # A kill may have come between a run's pause and the record of it.
-        pending = {name: trial for name, trial in pending.items() if not self._record_score(trial, rung)}
-        stop_at = {"train.stop_at": self._rungs[rung]} if self._rungs[rung] < 1 else {}
-        recipes = {
-            name: self._recipe_of(trial, stop_at | {"eval.test": False}) for name, trial in pending.items()
-        }
-        with closing(self._runner.run(recipes)) as outcomes:
+        """Run the trials up to a rung, and record each one's score there as it arrives.
+
+        One that a kill set back may pause at its last rung again, and is then still pending.
+        """
+        changes = {"eval.test": False, "train.stop_at": self._rungs[rung] if self._rungs[rung] < 1 else None}
+        by_name = {trial.name: trial for trial in trials}
+        with closing(self._runner.run([self._job_of(trial, changes) for trial in trials])) as outcomes:
             for name, error in outcomes:
-                if isinstance(error, _TRIAL_ERRORS):
-                    self._record_failure(pending[name], error)
-                elif error or not self._record_score(pending[name], rung):
-                    raise error or self._pause_of(pending[name])
+                trial, run = by_name[name], self._folder.run(by_name[name])
+                # A run that has begun has shown that its swept keys fit, so a bad key is the command's own.
+                is_misfit = isinstance(error, ConfigError) and not run.begun
+                if error and (is_misfit or isinstance(error, DivergedError | OutOfMemoryError)):
+                    self._record_failure(trial, error)
+                elif error:
+                    raise error
+                elif not self._record_score(trial, rung):
+                    summary = run.summary()
+                    if summary is None or summary.reason != Pause.STOP_AT.value:
+                        raise PausedEarly((summary and summary.reason) or Pause.SIGNAL.value)
 
     def _stop_poor_trials(self, rung: int, trials: Sequence[Trial]) -> None:
-        """Stop those trials that are not among the best third of all that have reached the rung.
+        """Stop those trials that are not among the best third of all that have paused at the rung.
 
-        The defaults always run to their end, since the winner is compared with them.
+        A run so short that it has ended there is no measure for those that are midway. The defaults always
+        run to their end, since the winner is compared with them.
         """
         record = self._record
-        reached = [trial for trial in record.trials if len(trial.scores) > rung and trial.name != DEFAULTS]
+        reached = [trial for trial in record.trials if trial.is_midway_at(rung) and trial.name != DEFAULTS]
         reached.sort(key=lambda trial: record.cost(trial.scores[rung][1]))
         for trial in reached[max(_FEWEST_KEPT, math.ceil(len(reached) / _REDUCTION)) :]:
             if trial in trials and trial.status == "waiting":
@@ -109,17 +126,23 @@ class Sweeper:
 
     def _test(self, best: Trial) -> None:
         """Have the winner's finished run score its test data, if it has any and has not done so."""
-        if self._config.data.test and self._config.eval.test:
-            for _, error in self._runner.run({best.name: self._recipe_of(best, {})}):
+        run = self._folder.run(best)
+        if not run.begun:
+            raise InputError(
+                f"The sweep's winner, {run}, is gone. Put it back, or start again with --overwrite."
+            )
+        if self._config.eval.test and run.config().data.test:
+            for _, error in self._runner.run([self._job_of(best, {})]):
                 if error:
                     raise error
 
-    def _recipe_of(self, trial: Trial, changes: Mapping[str, Any]) -> Recipe:
-        own = {"out": str(self._folder.run(trial).path)}
-        if mirror := self._config.checkpoint.mirror:
-            head, path, tail = split_url(mirror)
-            own["checkpoint.mirror"] = f"{head}{path.rstrip('/')}/{trial.name}{tail}"
-        return self._recipe.with_overrides({**trial.settings, **own, **changes})
+    def _job_of(self, trial: Trial, changes: Mapping[str, Any]) -> TrialJob:
+        mirror = self._config.checkpoint.mirror
+        own = {
+            "out": str(self._folder.run(trial).path),
+            "checkpoint.mirror": mirror and trial_mirror(mirror, trial),
+        }
+        return TrialJob(trial.name, self._recipe.with_overrides({**trial.settings, **own, **changes}))
 
     def _record_score(self, trial: Trial, rung: int) -> bool:
         """Record a trial's score at a rung, and return True, if its run has come that far."""
@@ -136,6 +159,7 @@ class Sweeper:
         if not scores:
             self._record_failure(trial, DivergedError(f"its {to_title(run.deciding_metric)} is not a number"))
             return True
+        record.best = None
         trial.scores.append((step, min(scores, key=record.cost)))
         if run.status == "finished" and step == run.step:
             trial.status = "finished"
@@ -147,9 +171,11 @@ class Sweeper:
         return True
 
     def _record_failure(self, trial: Trial, error: EtudeError) -> None:
-        trial.status, trial.reason = "failed", reword(str(error))
+        trial.status = "diverged" if isinstance(error, DivergedError) else "failed"
+        trial.reason = reword(str(error))
         self._folder.write_record(self._record)
-        logger.warning(f"{trial.name} failed, with {describe_settings(trial.settings)}: {trial.reason}")
+        swept = describe_settings(trial.settings) or "no swept key"
+        logger.warning(f"{trial.name} {trial.status}, with {swept}: {trial.reason}")
 
     def _check_comparable(self, trial: Trial, run: StoredRun) -> None:
         """Raise unless a trial's score measures the same as the others'. The first trial sets the metric."""
@@ -177,13 +203,11 @@ class Sweeper:
                 self._shown.add(event.text)
                 logger.warning(event.text)
 
-    def _pause_of(self, trial: Trial) -> PausedEarly:
-        summary = self._folder.run(trial).summary()
-        return PausedEarly((summary and summary.reason) or "signal")
 
-    def _describe_first_failure(self) -> str:
-        failed = next(trial for trial in self._record.trials if trial.status == "failed")
-        return f"{failed.name}: {failed.reason}"
+def trial_mirror(mirror: str, trial: Trial) -> str:
+    """Return the URL of a trial's own folder within a sweep's mirror."""
+    head, path, tail = split_url(mirror)
+    return f"{head}{path.rstrip('/')}/{trial.name}{tail}"
 
 
 def _find_rung_step(run: StoredRun, fraction: float, after: int) -> int | None:

@@ -19,7 +19,8 @@ def main() -> None:
         from etude.workflows.train import TrainOptions
 
         allow_user_code(recipe.config())
-        exchange.write_bytes(pickle.dumps(run_trial(recipe, TrainOptions(signals))))
+        error = run_trial(recipe, TrainOptions(signals))
+        exchange.write_bytes(pickle.dumps(error))
 
 
 if __name__ == "__main__":
