@@ -8,7 +8,7 @@ import atheris
 
 with atheris.instrument_imports(include=["etude.data"]):
     from etude.data.audio.dataset import read_frame_labels
-    from etude.data.chat.dataset import ChatColumns
+    from etude.data.chat.columns import ChatColumns
     from etude.data.chat.given_prompts import Prompts
     from etude.data.io.columns import ColumnChoice, find_label_columns, find_text_columns
     from etude.data.io.rows import Row

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from etude.config.other_trainers import read_equivalents
 from etude.config.recipes import parse_overrides
 from etude.config.settings import FIELDS, build_config, build_options, list_fields
 from etude.objectives.registry import BUILT_IN, find_objective
@@ -50,8 +51,6 @@ def test_the_keys_in_the_migration_tables_exist_and_take_those_values():
 def test_the_trainer_flags_are_real():
     from transformers import TrainingArguments
 
-    section = MIGRATING.split("\n## ")[1]
-    assert section.startswith("Hugging Face Trainer")
-    flags = {flag for row in rows_in(section) for flag in re.findall(r"`(\w+)", row[0])}
+    flags = {flag for row in read_equivalents()["Trainer"] for flag in re.findall(r"`(\w+)", row.theirs)}
     assert len(flags) > 40
     assert flags - {field.name for field in fields(TrainingArguments)} == set()

@@ -66,9 +66,9 @@ def offered(command):
         ("eval --limit 5 run p", "perplexity preference probe"),
         ("eval run z", ""),
         ("eval run tag --limit ", ""),
-        ("generate run --t", "--temperature --top-k --top-p --tensor"),
+        ("generate run --t", "--text-column --temperature --top-k --top-p --tensor"),
         ("generate run --input ", ":paths"),
-        ("export run copy --format=", "hf peft onnx"),
+        ("export run copy --format=", "hf peft onnx gguf"),
         ("search run optim.wa", "optim.warmup="),
     ],
 )
@@ -90,7 +90,7 @@ def test_a_recipes_code_does_not_run(offered):
     [
         "--completion",
         "export . copy --format",
-        "export . copy --dtype",
+        "export . copy --format gguf --dtype",
         "embed . rows.txt --output vectors.npy --pooling",
         "eval . choice rows.txt --scoring",
         "search . --method",

@@ -246,3 +246,14 @@ def test_search(on_gpu, output_of):
     with using_the_gpu():
         found = json.loads(output_of("search", run, *options))
     assert found["score"] == min(candidate["score"] for candidate in found["candidates"])
+
+
+def test_sweep(output_of, on_gpu):
+    output_of("sweep", "gpt", *words(on_gpu | {"eval.every": 2}), "--over", "optim.lr=1e-6,0.01", "--jobs", 2)
+    trials = support.read_summary("run")["trials"]
+    assert trials[0]["score"] > trials[1]["score"]
+    assert "cuda" in Path(trials[1]["folder"], "etude-history.jsonl").read_text(encoding="utf-8")
+
+
+def test_doctor(output_of):
+    assert "cuda:0" in output_of("doctor")

@@ -13,6 +13,7 @@ from etude.ops import storage
 from etude.ops.cross_entropy import AddedRows, linear_cross_entropy
 from etude.ops.linear import linear
 from etude.ops.storage import full_shape, pack_nf4, round_to_nf4, widen
+from etude.utils.extras import require_extra
 
 FORMATS = {"bf16": torch.Tensor.bfloat16, "fp16": torch.Tensor.half, "nf4": lambda x: pack_nf4(x, "cpu")}
 
@@ -27,7 +28,7 @@ def small_parts(monkeypatch):
 
 
 def by_bitsandbytes(values):
-    storage.import_bitsandbytes()
+    require_extra("quantize")
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
     return dequantize_4bit(*quantize_4bit(values.float(), quant_type="nf4"))

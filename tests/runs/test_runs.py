@@ -92,7 +92,7 @@ def test_the_stored_config_is_a_recipe_even_after_a_move(tiny, monkeypatch):
     train(tiny | {"out": "paused", "train.stop_at": 3})
     stored = yaml.safe_load(Path("paused/config.yaml").read_text(encoding="utf-8"))
     off = ("size", "pretrained", "embedding_size", "vocab_multiple", "expert", "freeze", "memory", "keep")
-    off += ("train_tokens", "quantize", "rope_")
+    off += ("train_tokens", "quantize", "revision", "rope_")
     assert None not in [v for key, v in stored["model"].items() if not key.startswith(off)]
     assert stored["optim"]["lr"] is not None
     Path("paused").rename("moved")

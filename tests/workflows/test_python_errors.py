@@ -79,7 +79,7 @@ WRONG = [
     ("etude.search(gpt, fine_tuning=3)", ConfigError, "fine_tuning should be a mapping"),
     ("etude.search(gpt, task=TABLE[:0])", DataError, "holds no rows"),
     ("model.generate(5)", DataError, "prompt should be a text, a conversation or a list of them, not 5"),
-    ("model.generate(TABLE)", DataError, "not a DataFrame"),
+    ("model.generate(TABLE, text_column='body')", DataError, "prompt, row 0: no field 'body'"),
     ("model.generate(['The', None])", DataError, "prompt, row 1: should be a text"),
     ("model.generate('\\ud83d')", DataError, "half of a surrogate pair"),
     ("model.generate([{'role': 'user'}])", DataError, "a role and a content"),

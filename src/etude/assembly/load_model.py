@@ -143,10 +143,10 @@ def with_tokenizer(saved: SavedModel, network: Network) -> Model:
 def find_run(path: Path) -> RunFolder:
     """Return the run folder at a path, which may hold none; or for a sweep's folder, that of its winner."""
     sweep = SweepFolder(path)
-    run = sweep.best_run() if sweep.exists else RunFolder(path)
-    if run is None:
+    found = sweep.best_path() if sweep.exists else path
+    if found is None:
         raise ModelError(f"The sweep in {sweep} has no winner yet. Continue it, or name one of its trials.")
-    return run
+    return RunFolder(found)
 
 
 def _model_path(path: Path) -> Path:

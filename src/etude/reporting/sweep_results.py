@@ -11,7 +11,7 @@ from etude.reporting.score_diagnosis import Scores
 from etude.reporting.stored_run import StoredRun
 from etude.reporting.wording import format_score, format_setting, table_lines, to_title
 from etude.runs.sweep_folder import DEFAULTS, SweepFolder, SweepRecord, Trial
-from etude.utils.files import display_path
+from etude.utils.files import display_path, is_run_folder
 from etude.utils.formatting import to_one_line
 
 _STATUS_ORDER = ("finished", "stopped", "waiting", "diverged", "failed")
@@ -27,8 +27,8 @@ class SweepResults:
     @cached_property
     def runs(self) -> dict[str, StoredRun]:
         """The run of each trial that has begun, by the trial's name."""
-        folders = {trial.name: self.folder.run(trial) for trial in self.record.trials}
-        return {name: StoredRun.read(folder.path) for name, folder in folders.items() if folder.exists}
+        paths = {trial.name: self.folder.run_path(trial) for trial in self.record.trials}
+        return {name: StoredRun.read(path) for name, path in paths.items() if is_run_folder(path)}
 
     @cached_property
     def ranked(self) -> list[Trial]:
@@ -141,7 +141,7 @@ class SweepResults:
         return {
             "status": "finished" if best else "paused",
             "metric": self.record.metric and f"valid/{self.record.metric}",
-            "best": best and str(self.folder.run(best).path),
+            "best": best and str(self.folder.run_path(best)),
             "settings": best and best.settings,
             "within_noise": self.is_within_noise,
             "noise": self.noise,
@@ -152,7 +152,7 @@ class SweepResults:
 
     def _describe(self, trial: Trial) -> dict[str, Any]:
         return {
-            "folder": str(self.folder.run(trial).path),
+            "folder": str(self.folder.run_path(trial)),
             "settings": trial.settings,
             "status": trial.status,
             "step": trial.scores[-1][0] if trial.scores else 0,

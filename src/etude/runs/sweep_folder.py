@@ -1,6 +1,10 @@
-"""A sweep's folder: the record of its trials, from which a killed sweep continues, beside their runs."""
+"""A sweep's folder: the record of its trials, from which a killed sweep continues, beside their runs.
+
+This imports no PyTorch, since the report uses it.
+"""
 
 import re
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -9,7 +13,6 @@ from etude.config.search_space import SearchSpace
 from etude.config.settings import validate_stored
 from etude.errors import InputError
 from etude.runs.record import SUMMARY_FILE, remove_run_files
-from etude.runs.run_folder import RunFolder
 from etude.utils import files
 from etude.utils.metrics import Direction, to_cost
 
@@ -81,9 +84,9 @@ class SweepFolder:
         """Whether the folder holds a sweep."""
         return self.record_file.is_file()
 
-    def run(self, trial: Trial) -> RunFolder:
-        """Return a trial's run folder."""
-        return RunFolder(self.path / trial.name)
+    def run_path(self, trial: Trial) -> Path:
+        """Return the path of a trial's run folder."""
+        return self.path / trial.name
 
     def record(self) -> SweepRecord:
         """Read the record."""
@@ -95,11 +98,11 @@ class SweepFolder:
             raise InputError(f"{where} names a trial outside its folder.")
         return record
 
-    def best_run(self) -> RunFolder | None:
+    def best_path(self) -> Path | None:
         """Return the winner's run folder, or None until there is a winner."""
         record = self.record()
         best = record.find(record.best)
-        return self.run(best) if best else None
+        return self.run_path(best) if best else None
 
     def write_record(self, record: SweepRecord) -> None:
         """Write the record, atomically."""
@@ -116,13 +119,13 @@ class SweepFolder:
             if (path.name == SUMMARY_FILE or _TRIAL_NAME.fullmatch(path.name)) and path.name not in own:
                 raise InputError(f"{files.display_path(path)} is in the way of a sweep. Choose another out.")
 
-    def clear(self) -> None:
-        """Delete the sweep's runs, summary and report, and last its record."""
+    def clear(self, delete_run: Callable[[Path], None]) -> None:
+        """Delete the sweep's summary, report and runs, and last its record."""
         record = self.record()
         self.summary_file.unlink(missing_ok=True)
         remove_run_files(self.report_file)
         # So that a kill meanwhile leaves no scores on record for runs that are gone.
         self.write_record(SweepRecord({}, {}, False, [Trial(trial.name, {}) for trial in record.trials]))
         for trial in record.trials:
-            self.run(trial).delete()
+            delete_run(self.run_path(trial))
         self.record_file.unlink()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from etude.config.settings import Settings
-from etude.data.chat.dataset import PAIRED_ANSWERS, ChatColumns
+from etude.data.chat.columns import PAIRED_ANSWERS, ChatColumns
 from etude.data.chat.messages import Conversation
 from etude.data.chat.preferences import (
     UNUSABLE,

@@ -92,7 +92,7 @@ def _walk_runs(path: Path, depth: int) -> Iterator[Path]:
         yield path
     elif SweepFolder(path).exists:  # among other runs, its winner stands for it
         with suppress(InputError):
-            yield from (run.path for run in [SweepFolder(path).best_run()] if run)
+            yield from filter(None, [SweepFolder(path).best_path()])
     elif depth and path.is_dir() and not is_output_folder(path):
         for inside in sorted(path.glob("[!.]*")):
             yield from _walk_runs(inside, depth - 1)

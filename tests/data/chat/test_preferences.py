@@ -9,6 +9,7 @@ from table_files import as_csv, as_parquet, grid
 import etude
 from etude.config.settings import build_config
 from etude.data.chat.preferences import PreferenceDatasetBuilder
+from etude.data.text.tokenizer import NoTokenizer
 from etude.objectives.finetune.chat import ChatOptions
 
 import task_rows
@@ -84,7 +85,7 @@ def opened(file, settings=None):
 
 
 def records(builder, split="train"):
-    return [record for source in builder.tokenize(None).splits[split].values() for record in source]
+    return [record for source in builder.tokenize(NoTokenizer()).splits[split].values() for record in source]
 
 
 def unweighted(conversation):

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from etude import DataError
-from etude.data.chat.dataset import ChatColumns
+from etude.data.chat.columns import ChatColumns
 from etude.data.chat.given_prompts import Prompts, prompt_to_json
 from etude.data.io.columns import ColumnChoice, find_label_columns, find_text_columns
 from etude.data.io.rows import Row

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from etude.config.arguments import describe_value
-from etude.data.chat.dataset import ChatColumns, Prompt, without_last_answer
+from etude.data.chat.columns import ChatColumns
+from etude.data.chat.dataset import Prompt, without_last_answer
 from etude.data.chat.messages import Conversation, read_message
 from etude.data.chat.prompt_format import NO_FORMAT, PromptFormat
 from etude.data.io.columns import ColumnChoice

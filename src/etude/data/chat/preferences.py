@@ -11,15 +11,8 @@ from itertools import compress, takewhile
 from operator import eq
 
 from etude.config.settings import Settings
-from etude.data.chat.dataset import (
-    EXTRA_KEY,
-    PAIRED_ANSWERS,
-    ChatColumns,
-    ChatRecord,
-    ConversationBuilder,
-    has_answer,
-    read_answer,
-)
+from etude.data.chat.columns import EXTRA_KEY, PAIRED_ANSWERS, ChatColumns, read_answer
+from etude.data.chat.dataset import ChatRecord, ConversationBuilder, has_answer
 from etude.data.chat.messages import Conversation, Message, parse_json_cell, read_message, to_conversation
 from etude.data.chat.prompt_format import NO_FORMAT, PromptFormat
 from etude.data.io.columns import ColumnChoice, find_columns, unclear_column_error

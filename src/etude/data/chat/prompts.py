@@ -6,15 +6,8 @@ from typing import Any
 
 from etude.config.rewards import list_reward_functions
 from etude.config.settings import Settings
-from etude.data.chat.dataset import (
-    EXTRA_KEY,
-    ChatColumns,
-    ChatRecord,
-    ConversationBuilder,
-    find_messages,
-    is_chat_column,
-    without_last_answer,
-)
+from etude.data.chat.columns import EXTRA_KEY, ChatColumns, find_messages, is_chat_column
+from etude.data.chat.dataset import ChatRecord, ConversationBuilder, without_last_answer
 from etude.data.chat.messages import read_message
 from etude.data.chat.preferences import unpack_input
 from etude.data.chat.references import SOLUTIONS, split_references

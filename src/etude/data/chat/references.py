@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from etude.data.chat.dataset import EXTRA_KEY, ChatColumns, has_answer
+from etude.data.chat.columns import EXTRA_KEY, ChatColumns
+from etude.data.chat.dataset import has_answer
 from etude.data.chat.messages import Conversation, Message
 from etude.data.chat.prompt_format import PromptFormat
 from etude.data.io.columns import ColumnChoice, find_columns

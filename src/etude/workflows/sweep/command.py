@@ -28,6 +28,7 @@ from etude.reporting.html.run_page import write_page
 from etude.reporting.html.sweep_page import sweep_page
 from etude.reporting.sweep_results import SweepResults
 from etude.runs.record import lock_folder
+from etude.runs.run_folder import RunFolder
 from etude.runs.sweep_folder import SweepFolder, SweepRecord
 from etude.utils.extras import require_extra
 from etude.utils.files import SWEEP_FILE, to_json_safe, value_digest, write_json
@@ -115,7 +116,7 @@ def sweep(recipe: Recipe, options: SweepOptions, training: TrainOptions) -> Swee
                 with cancellable(training.signals.raise_if_received):
                     request.prepare()  # into the cache, where every trial finds it
             if folder.exists and not resumes:
-                folder.clear()
+                folder.clear(lambda path: RunFolder(path).delete())
             at_a_time = f", {runner.jobs} at a time" if runner.jobs > 1 else ""
             logger.info(f"Sweep  {folder}: the defaults and {format_count(trials, 'trial')}{at_a_time}")
             try:
@@ -185,7 +186,7 @@ def _check_unchanged(folder: SweepFolder, asked: SweepRecord) -> SweepRecord:
 def _refuse_used_mirror(folder: SweepFolder, mirror: str | None) -> None:
     """Raise before a sweep is replaced, if the new trials would meet the old ones in the mirror."""
     for trial in folder.record().trials if mirror and folder.exists else ():
-        run = folder.run(trial)
+        run = RunFolder(folder.run_path(trial))
         if run.exists and run.config().checkpoint.mirror == trial_mirror(str(mirror), trial):
             raise ConfigError(f"The mirror holds the trials of {folder}. Give checkpoint.mirror another URL.")
 

@@ -18,6 +18,7 @@ from etude.reporting.html.comparison import ScoreBasis
 from etude.reporting.stored_run import StoredRun
 from etude.reporting.sweep_results import SweepResults, describe_settings
 from etude.reporting.wording import format_score, to_title
+from etude.runs.run_folder import RunFolder
 from etude.runs.sweep_folder import DEFAULTS, SweepFolder, SweepRecord, Trial
 from etude.utils.logging import logger, reword
 from etude.utils.urls import split_url
@@ -98,7 +99,7 @@ class Sweeper:
         by_name = {trial.name: trial for trial in trials}
         with closing(self._runner.run([self._job_of(trial, changes) for trial in trials])) as outcomes:
             for name, error in outcomes:
-                trial, run = by_name[name], self._folder.run(by_name[name])
+                trial, run = by_name[name], self._run_of(by_name[name])
                 # A run that has begun has shown that its swept keys fit, so a bad key is the command's own.
                 is_misfit = isinstance(error, ConfigError) and not run.begun
                 if error and (is_misfit or isinstance(error, DivergedError | OutOfMemoryError)):
@@ -126,7 +127,7 @@ class Sweeper:
 
     def _test(self, best: Trial) -> None:
         """Have the winner's finished run score its test data, if it has any and has not done so."""
-        run = self._folder.run(best)
+        run = self._run_of(best)
         if not run.begun:
             raise InputError(
                 f"The sweep's winner, {run}, is gone. Put it back, or start again with --overwrite."
@@ -136,17 +137,20 @@ class Sweeper:
                 if error:
                     raise error
 
+    def _run_of(self, trial: Trial) -> RunFolder:
+        return RunFolder(self._folder.run_path(trial))
+
     def _job_of(self, trial: Trial, changes: Mapping[str, Any]) -> TrialJob:
         mirror = self._config.checkpoint.mirror
         own = {
-            "out": str(self._folder.run(trial).path),
+            "out": str(self._run_of(trial).path),
             "checkpoint.mirror": mirror and trial_mirror(mirror, trial),
         }
         return TrialJob(trial.name, self._recipe.with_overrides({**trial.settings, **own, **changes}))
 
     def _record_score(self, trial: Trial, rung: int) -> bool:
         """Record a trial's score at a rung, and return True, if its run has come that far."""
-        folder, record = self._folder.run(trial), self._record
+        folder, record = self._run_of(trial), self._record
         if not folder.begun:
             return False
         run = StoredRun.read(folder.path)
@@ -183,10 +187,8 @@ class Sweeper:
         if record.metric is None:
             record.metric, record.direction = metric, run.direction(metric) or "lower"
         if self._basis is None:
-            first = next(
-                (each for each in record.trials if each.scores and self._folder.run(each).exists), trial
-            )
-            self._basis = first.name, ScoreBasis.from_run(StoredRun.read(self._folder.run(first).path))
+            first = next((each for each in record.trials if each.scores and self._run_of(each).exists), trial)
+            self._basis = first.name, ScoreBasis.from_run(StoredRun.read(self._run_of(first).path))
         name, basis = self._basis
         why = basis.explain_difference(ScoreBasis.from_run(run), f"valid/{metric}")
         if why or metric != record.metric:
