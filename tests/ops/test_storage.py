@@ -28,7 +28,7 @@ def small_parts(monkeypatch):
 
 
 def by_bitsandbytes(values):
-    require_extra("quantize")
+    storage.import_bitsandbytes()
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
     return dequantize_4bit(*quantize_4bit(values.float(), quant_type="nf4"))
@@ -99,7 +99,7 @@ def test_the_fused_loss_takes_16_bits_and_trains_some_rows(vocabulary, ids):
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
     with pytest.raises(InputError, match=r"pip install 'etude\[quantize\]'"):
-        storage.import_bitsandbytes()
+        require_extra("quantize")
 
 
 @pytest.mark.slow
