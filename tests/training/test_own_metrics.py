@@ -119,9 +119,15 @@ def test_a_language_model_has_no_rows_to_give(tiny):
         support.train(tiny | {"eval.metrics": mistakes})
 
 
-def test_a_fraction_pauses_at_the_next_validation(tiny):
-    settings = tiny | {"train.steps": 10, "eval.every": 3, "train.stop_at": 0.35}
-    assert [support.train(settings).step for _ in range(3)] == [6, 9, 10]
+def test_a_fraction_pauses_with_scores_that_leave_the_run_as_it_was(tiny):
+    settings = tiny | {"train.steps": 10, "eval.every": 3, "train.patience": 1}
+    watched = support.train(settings | {"eval.every": 1, "train.patience": None, "out": "watched"})
+    for fraction, step in ((0.35, 4), (0.35, 4), (0.6, 6), (0.7, 7)):
+        paused = support.train(settings | {"train.stop_at": fraction, "out": "paused"})
+        assert (paused.step, paused.metrics["valid/loss"]) == (step, watched.curve("valid/loss")[step])
+    assert f"{paused.metrics['valid/loss']:.3f}" in etude.report(paused, quiet=True).read_text()
+    resumed, whole = (support.train(settings | {"out": out}) for out in ("paused", "whole"))
+    assert (resumed.metrics, resumed.curve("valid/loss")) == (whole.metrics, whole.curve("valid/loss"))
 
 
 def test_the_test_data_stays_unseen_until_it_is_asked_for(tiny):

@@ -56,7 +56,7 @@ def outcomes(folder):
 
 def test_poor_trials_stop_at_their_rungs(swept):
     found = [(trial["settings"]["optim.lr"], trial["status"], trial["step"]) for trial in swept.trials]
-    expected = [("stopped", 4)] * 4 + [("stopped", 12)] + [("finished", 20)] * 2
+    expected = [("stopped", 4)] * 4 + [("stopped", 10)] + [("finished", 20)] * 2
     assert found == [(lr, *own) for lr, own in zip(LRS, expected, strict=True)]
     assert [support.read_summary(trial["folder"])["step"] for trial in swept.trials] == [
         at for _, at in expected
@@ -64,13 +64,18 @@ def test_poor_trials_stop_at_their_rungs(swept):
 
 
 def test_each_trial_is_the_run_that_train_would_make(swept, settings):
-    for trial in swept.trials[-3::2]:
-        whole = support.train(settings | trial["settings"] | {"out": Path(trial["folder"]).name})
-        assert (
-            min(loss for at, loss in whole.curve("valid/loss").items() if at <= trial["step"])
-            == trial["score"]
-        )
-    assert weights(whole) == weights(trial["folder"])
+    stopped, finished = swept.trials[-3::2]
+    watched = support.train(settings | stopped["settings"] | {"eval.every": 2, "out": "watched"})
+    assert stopped["score"] == min(watched.curve("valid/loss")[step] for step in (4, 8, 10))
+    whole = support.train(settings | finished["settings"] | {"out": "whole"})
+    assert finished["score"] == min(whole.curve("valid/loss").values())
+    assert weights(whole) == weights(finished["folder"])
+
+
+def test_trials_are_judged_at_the_same_fraction_however_rarely_they_validate(settings):
+    result = sweep(settings | {"eval.every": 0}, {"optim.lr": [1e-6, 0.01], "train.steps": [10, 15]})
+    found = [(trial["status"], trial["step"]) for trial in result.trials]
+    assert found == [("stopped", 2), ("stopped", 3), ("finished", 10), ("finished", 15)]
 
 
 def test_validation_chooses_and_only_the_winner_sees_the_test(swept, settings):
@@ -104,7 +109,7 @@ def test_killed_again_and_again_it_ends_the_same(swept, settings):
     marks = [
         "trial-02/metrics.jsonl",
         "trial-06/summary.json",
-        "defaults/checkpoints/step-*12",
+        "defaults/checkpoints/step-*10",
         "trial-06/model",
     ]
     for mark, how in zip(
@@ -170,8 +175,11 @@ def statuses(result):
 
 
 def test_short_runs_that_have_ended_push_no_long_one_out(settings):
-    keys = {"optim.schedule": "linear", "optim.warmup": 0.5, "optim.lr": 0.01}
-    result = sweep(settings | keys | {"train.steps": 4}, {"train.steps": [4, 20], "optim.clip": [1, 2]})
+    keys = {"optim.schedule": "linear", "optim.warmup": 0.9, "optim.lr": 0.01}
+    result = sweep(settings | keys | {"train.steps": 1}, {"train.steps": [1, 20], "optim.clip": [1, 2]})
+    record = json.loads(Path("sweep/etude-sweep.json").read_text())
+    short, long = (record["trials"][number]["scores"][0][1] for number in (1, 2))
+    assert short < long  # at the first rung
     assert (statuses(result), result.settings["train.steps"]) == (["finished"] * 4, 20)
 
 

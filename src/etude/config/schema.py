@@ -405,8 +405,8 @@ class TrainConfig(Section):
     deterministic: Annotated[bool, Free] = False
     """Use only reproducible GPU kernels, at some cost in speed. CPU runs always are reproducible."""
     stop_at: Annotated[Count | OpenFraction | None, Free] = None
-    """Save and pause after this step; or if it is below 1, at the next validation from that fraction of the
-    run, or of its last phase. The schedule stays as it is."""
+    """Save and pause after this step; or if it is below 1, after that fraction of the run or of its last
+    phase, and give the validation scores there. The schedule stays as it is."""
     max_minutes: Annotated[Positive | None, Free] = None
     """Save and pause this long after the command started."""
     branch_from: LocalPath | None = None

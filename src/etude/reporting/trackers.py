@@ -141,7 +141,9 @@ class Tracker(MetricLogger):
     def finish(self, summary: Summary) -> None:
         self._queue_up_to(summary.step)
         metrics = summary.metrics | {f"{key}_stderr": own.stderr for key, own in summary.spreads.items()}
-        if summary.status == "finished" and summary.best_step:
+        if summary.status != "finished":
+            metrics = {}
+        elif summary.best_step:
             metrics["best_step"] = summary.best_step
         final = {f"final/{key}": value for key, value in _only_finite(metrics).items()}
         self._end(summary.status, summary.reason, Row(summary.step, final))

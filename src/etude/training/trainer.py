@@ -116,7 +116,7 @@ class Trainer:
         before_update = self.checkpoints.wait_until_read
         self.train_step = TrainStep(model, state, phase.reader.feed, length, sizer, stopwatch, before_update)
         self._exchanged_flags: list[bool] = []
-        self._validated_at: int | None = None
+        self._validation: EvalResult | None = None  # of the latest step, if that had one
         self.evaluator = Evaluator(model, state, splits, sizer, self.train_step.discard_partial_step)
         self.tasks = TaskEvaluator(self._tasks, model, state)
         self.callbacks = CallbackRunner(self._user_callbacks, state, length.steps, folder.path)
@@ -134,7 +134,7 @@ class Trainer:
                     stop = self._train_phase()
                 if isinstance(stop, Pause):
                     self.checkpoints.wait()
-                    return self.recorder.end(self.recorder.summarize("paused", stop.value))
+                    return self.recorder.end(self._summarize_pause(stop))
                 if isinstance(stop, Spike):
                     restart = self.checkpoints.roll_back(stop)
                     self.recorder.stop("rolled_back", to=restart.step)
@@ -177,6 +177,7 @@ class Trainer:
         """Take one optimizer step, then log, validate and save a checkpoint if they are due."""
         config, progress = self.config, self.progress
         cursor, lr_factor = progress.cursor, self.schedule.factor(progress.step + 1)
+        self._validation = None
 
         with self.stopwatch.on_host("step"):
             result = self.train_step.run(lr_factor, self._read_flags)
@@ -226,7 +227,7 @@ class Trainer:
         self.recorder.log_evaluation(progress.step, "valid", scores)
         if not math.isfinite(scores.metrics["loss"]):
             return False
-        self._validated_at = progress.step
+        self._validation = scores
         progress.validations_since_best += 1
         if progress.best_step is None or cost(scores.metrics) < cost(progress.best_metrics):
             progress.record_best(scores)
@@ -275,13 +276,25 @@ class Trainer:
 
     @property
     def _is_at_stop(self) -> bool:
-        """Whether the run has come to `train.stop_at`: a step, or a validation beyond a fraction of it."""
+        """Whether the run has come to `train.stop_at`, which is a step or a fraction of its last phase."""
         stop_at, progress = self.config.train.stop_at or math.inf, self.progress
         if stop_at >= 1:
             return progress.step >= stop_at
         start = max(progress.phase_start, progress.branched_at)
-        is_beyond = progress.step - start >= stop_at * (self.length.steps - start)
-        return is_beyond and self.phase.is_last and self._validated_at == progress.step
+        return self.phase.is_last and (progress.step - start) / (self.length.steps - start) >= stop_at
+
+    def _summarize_pause(self, pause: Pause) -> Summary:
+        """Return the summary of a saved run. At a fraction, it has scores by which to compare it with others.
+
+        They choose no best model and use no patience, so the run resumes as if it had never been scored.
+        """
+        summary, stop_at = self.recorder.summarize("paused", pause.value), self.config.train.stop_at
+        if pause is not Pause.STOP_AT or not (stop_at and stop_at < 1 and self.splits.valid):
+            return summary
+        with self.context.watched():
+            scores = self._validation or self.evaluator.validate()
+        metrics = prefix_keys("valid", _drop_non_finite(scores.metrics))
+        return replace(summary, metrics=metrics, spreads=prefix_keys("valid", scores.spreads))
 
     def _read_flags(self) -> list[bool]:
         """Return whether this rank has been interrupted or signalled, is out of time, and is due to save."""

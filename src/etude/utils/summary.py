@@ -60,7 +60,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Summary:
-    """How a run ended, and for a finished one the scores of its model."""
+    """How a run ended, with the scores of its model if it finished, or paused at a fraction of its length."""
 
     status: Literal["finished", "paused", "failed"]
     step: int

@@ -234,7 +234,7 @@ class Score(NamedTuple):
 
 
 def read_scores(run: StoredRun) -> dict[str, Score]:
-    """Return the kept model's scores, or until there is one the last validation's, the most telling first."""
+    """Return the kept model's scores, or until there is one the latest, the most telling first."""
     if not run.summary or not run.summary.metrics:
         found = {f"valid/{name}": Score(run[f"valid/{name}"].last()) for name in run.metric_names("valid")}
     else:
@@ -267,7 +267,7 @@ def _with_stderr(value: float, stderr: float) -> str:
 def find_scored_step(run: StoredRun) -> int | None:
     """Return the step that `read_scores` gives the scores of."""
     if run.summary and run.summary.metrics:
-        return run.summary.best_step
+        return run.kept_step or run.step
     return int(run["valid/loss"].steps[-1]) if run["valid/loss"] else None
 
 

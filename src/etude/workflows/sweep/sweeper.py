@@ -21,11 +21,12 @@ from etude.reporting.wording import format_score, to_title
 from etude.runs.run_folder import RunFolder
 from etude.runs.sweep_folder import DEFAULTS, SweepFolder, SweepRecord, Trial
 from etude.utils.logging import logger, reword
+from etude.utils.summary import Summary
 from etude.utils.urls import split_url
 from etude.workflows.sweep.runner import Runner, TrialJob
 from etude.workflows.sweep.sampling import draw_settings
 
-_RUNGS = (0.2, 0.5)  # each is the next validation from this fraction of a run
+_RUNGS = (0.2, 0.5)  # fractions of a run's length
 _REDUCTION, _FEWEST_KEPT = 3, 2  # one trial in so many passes a rung, but at least so many
 _ROUND_SIZE = 16  # enough to halve twice, and to give the next round something to learn from
 # A run without these would be another kind of run, so the defaults take their first values.
@@ -61,8 +62,8 @@ class Sweeper:
 
     def _run_round(self, trials: Sequence[Trial]) -> None:
         for rung in range(len(self._rungs)):
-            while pending := self._find_pending(rung, trials):
-                self._train_to(rung, pending)
+            waiting = [trial for trial in trials if trial.status == "waiting"]
+            self._train_to(rung, [trial for trial in waiting if len(trial.scores) <= rung])
             self._stop_poor_trials(rung, trials)
 
     def _draw_round(self, total: int) -> bool:
@@ -85,15 +86,10 @@ class Sweeper:
             self._folder.write_record(record)
         return bool(settings)
 
-    def _find_pending(self, rung: int, trials: Sequence[Trial]) -> list[Trial]:
-        """Return the trials that have yet to reach a rung. A kill may have kept a score off the record."""
-        unscored = [trial for trial in trials if trial.status == "waiting" and len(trial.scores) <= rung]
-        return [trial for trial in unscored if not self._record_score(trial, rung)]
-
     def _train_to(self, rung: int, trials: Sequence[Trial]) -> None:
         """Run the trials up to a rung, and record each one's score there as it arrives.
 
-        One that a kill set back may pause at its last rung again, and is then still pending.
+        If a kill kept a score off the record, that run is there already, and only gives its score again.
         """
         changes = {"eval.test": False, "train.stop_at": self._rungs[rung] if self._rungs[rung] < 1 else None}
         by_name = {trial.name: trial for trial in trials}
@@ -106,10 +102,10 @@ class Sweeper:
                     self._record_failure(trial, error)
                 elif error:
                     raise error
-                elif not self._record_score(trial, rung):
-                    summary = run.summary()
-                    if summary is None or summary.reason != Pause.STOP_AT.value:
-                        raise PausedEarly((summary and summary.reason) or Pause.SIGNAL.value)
+                elif (summary := run.summary()) and _has_arrived(summary):
+                    self._record_score(trial, summary)
+                else:
+                    raise PausedEarly((summary and summary.reason) or Pause.SIGNAL.value)
 
     def _stop_poor_trials(self, rung: int, trials: Sequence[Trial]) -> None:
         """Stop those trials that are not among the best third of all that have paused at the rung.
@@ -148,31 +144,26 @@ class Sweeper:
         }
         return TrialJob(trial.name, self._recipe.with_overrides({**trial.settings, **own, **changes}))
 
-    def _record_score(self, trial: Trial, rung: int) -> bool:
-        """Record a trial's score at a rung, and return True, if its run has come that far."""
-        folder, record = self._run_of(trial), self._record
-        if not folder.begun:
-            return False
-        run = StoredRun.read(folder.path)
-        step = _find_rung_step(run, self._rungs[rung], after=trial.scores[-1][0] if trial.scores else 0)
-        if step is None:
-            return False
+    def _record_score(self, trial: Trial, summary: Summary) -> None:
+        """Record the best validation score so far of a trial that has come to a rung, or to its end."""
+        run, record = StoredRun.read(self._run_of(trial).path), self._record
         self._show_warnings(run)
         self._check_comparable(trial, run)
-        scores = run.in_last_phase(run[f"valid/{record.metric}"]).between(-1, step).values.tolist()
+        key, step = f"valid/{record.metric}", summary.step
+        scores = run.in_last_phase(run[key]).between(-1, step).values.tolist()
+        scores += [summary.metrics[key]] if key in summary.metrics else []
         if not scores:
             self._record_failure(trial, DivergedError(f"its {to_title(run.deciding_metric)} is not a number"))
-            return True
+            return
         record.best = None
         trial.scores.append((step, min(scores, key=record.cost)))
-        if run.status == "finished" and step == run.step:
+        if summary.status == "finished":
             trial.status = "finished"
             trial.scores += trial.scores[-1:] * (len(self._rungs) - len(trial.scores))
         self._folder.write_record(record)
         swept = f", with {describe_settings(trial.settings)}" if trial.settings else ""
         score = f"{to_title(run.deciding_metric)} {format_score(trial.score)}"
         logger.info(f"{trial.name} at step {step:,} of {run.steps:,}: {score}{swept}")
-        return True
 
     def _record_failure(self, trial: Trial, error: EtudeError) -> None:
         trial.status = "diverged" if isinstance(error, DivergedError) else "failed"
@@ -212,15 +203,6 @@ def trial_mirror(mirror: str, trial: Trial) -> str:
     return f"{head}{path.rstrip('/')}/{trial.name}{tail}"
 
 
-def _find_rung_step(run: StoredRun, fraction: float, after: int) -> int | None:
-    """Return the step at which a run is scored for a rung, or None if it has yet to come there.
-
-    That is where `train.stop_at` pauses it, at a validation later than the last rung's; or else its end.
-    """
-    is_last_phase = run.starts and run.starts[-1].phase + 1 >= len(run.settings["phases"] or ())
-    if is_last_phase and run.steps and fraction < 1:
-        start = max([run.branch_step, *run.phase_starts])
-        for step in map(int, run["valid/loss"].steps):
-            if after < step < run.steps and step - start >= fraction * (run.steps - start):
-                return step
-    return run.step if run.status == "finished" else None
+def _has_arrived(summary: Summary) -> bool:
+    """Return whether a run ended where it was meant to, and not at a signal or at the time limit."""
+    return summary.status == "finished" or summary.reason == Pause.STOP_AT.value
