@@ -54,12 +54,16 @@ def files_under(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
-def assert_as_planned(planned, result):
+def assert_as_planned(planned, result, samples_answers=False):
     lines = (result.folder / HISTORY_FILE).read_text(encoding="utf-8").splitlines()
     started = [event for event in map(json.loads, lines) if "parameters" in event][-1]
     summary = support.read_summary(result.folder)
-    assert planned.folder == result.folder and planned.tokens_are_exact
-    assert (planned.steps, planned.tokens) == (summary["step"], summary["tokens"])
+    assert (planned.folder, planned.steps) == (result.folder, summary["step"])
+    if samples_answers:  # which may end before their limit
+        assert not planned.tokens_are_exact
+        assert 0.95 * planned.tokens <= summary["tokens"] <= planned.tokens
+    else:
+        assert planned.tokens_are_exact and planned.tokens == summary["tokens"]
     assert started["parameters"] == {"total": planned.parameters, "trained": planned.trained_parameters}
     assert started["environment"]["micro-batch"] == planned.phases[-1].micro_batch_size
     assert planned.dry_run_failure is None and planned.memory.activations > 0
@@ -77,7 +81,7 @@ def test_a_run_is_as_planned(name, tiny):
     assert planned.status == "new" and planned.time.steps_timed and "measured here, over" in str(planned)
 
     result = train(settings, case.recipe)
-    assert_as_planned(planned, result)
+    assert_as_planned(planned, result, samples_answers=name.startswith("grpo"))
     checkpoint = support.find_checkpoint(result.folder)
     tensors = sum(path.stat().st_size for path in checkpoint.glob("*.safetensors"))
     tokenizer = sum(path.stat().st_size for path in checkpoint.glob("tokenizer*"))

@@ -14,7 +14,7 @@ import torch
 from etude.config.schema import Config
 from etude.config.settings import Settings, with_settings
 from etude.distributed.context import DistributedContext
-from etude.objectives.base import Objective
+from etude.objectives.base import Objective, OnPolicy
 from etude.objectives.illustration import Illustration
 from etude.planning.machine import Machine
 from etude.training.gradient_accumulation import MicroBatcher
@@ -67,7 +67,7 @@ class Strategy:
 
 
 class TokenCount(NamedTuple):
-    """A number of tokens, which is exact unless it comes from a sample."""
+    """A number of tokens, which is exact unless it comes from a sample, or counts answers not yet written."""
 
     number: int
     exact: bool
@@ -154,13 +154,14 @@ class RemainingPhase:
         sample, started = self._sample(size), time.thread_time()
         found, rows = sum(map(self._count, sample)), sum(map(len, sample))
         examples = self._last_cursor - self.progress.cursor
+        is_known = not isinstance(self.objective, OnPolicy)  # whose answers are counted at their longest
         if rows == examples:
-            return TokenCount(found, True)
+            return TokenCount(found, is_known)
         if (time.thread_time() - started) * examples / rows > _SECONDS_TO_COUNT:
             return TokenCount(round(found * examples / rows), False)
         batches = map(self._batch, range(self.steps_left))
         parts = (batch[start : start + size] for batch in batches for start in range(0, len(batch), size))
-        return TokenCount(sum(map(self._count, parts)), True)
+        return TokenCount(sum(map(self._count, parts)), is_known)
 
     def illustrate_next_example(self) -> Illustration | None:
         """Return the next training example as the objective shows it."""

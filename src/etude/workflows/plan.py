@@ -74,7 +74,7 @@ class _WeightlessInputs(RunInputs):
         if not (name and saved) or (saved.is_local and not on_backend):  # its headers are checked
             with self.fakes if on_backend else nullcontext():  # `transformers` would draw whole weights
                 return super().build_objective(phase, starting)
-        self.describe(name, saved, saved.starting_config() if saved.is_local else saved.weightless_config())
+        self.describe(name, saved, saved.weightless_config())
         return self.build_objective(phase)
 
     def expect_dtypes(self, objective: Objective[Any, Any], checkpoint: Checkpoint | None) -> None:
