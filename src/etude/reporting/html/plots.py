@@ -230,11 +230,8 @@ class Curves:
     def objective(self) -> list[Chart]:
         """Return the charts of the validation loss by source, and of the objective's other metrics."""
         run = self._run
-        names = [
-            name
-            for name in find_metric_names(run)
-            if name not in ("loss", run.progress_metric, *_EXPERT_METRICS)
-        ]
+        drawn_elsewhere = run.progress_metric, *_EXPERT_METRICS
+        names = [name for name in find_metric_names(run) if name not in drawn_elsewhere]
         by_source = [
             self._validation_line(f"{source}/loss", source, f"c{index % COLOURS}")
             for index, source in enumerate(run.validated_sources)
