@@ -44,7 +44,7 @@ GRPO |= {"objective.reward": "toy_rewards:early_letters", "objective.reward_cut_
 CASES["grpo"] = ("gpt", GRPO | {"objective.name": "grpo"})
 CASES["grpo-lora"] = (
     "grpo",
-    GRPO | {"base": "gpt2", "model.lora.rank": 4, "optim.lr": 0.02, "objective.beta": 0.01},
+    GRPO | {"base": "gpt2", "model.lora.rank": 4, "optim.lr": 0.01, "objective.beta": 0.01},
 )
 CASES["grpo-reference"] = ("grpo", GRPO | {"base": "gpt", "optim.lr": 0.01, "objective.beta": 0.01})
 CASES["glm"] = ("glm", {})

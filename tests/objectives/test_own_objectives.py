@@ -152,4 +152,4 @@ def test_the_matrix_finds_a_fault(tiny, settings, test):
 def test_the_examples_pass_the_matrix_outside_the_project():
     shutil.copytree(EXAMPLES, "mine")
     ended = subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd="mine", capture_output=True, text=True)
-    assert ended.returncode == 0 and "10 passed" in ended.stdout, ended.stdout
+    assert ended.returncode == 0 and "11 passed" in ended.stdout, ended.stdout

@@ -224,6 +224,10 @@ def test_the_verdict_is_the_same_in_two_processes(mixture, layout):
     assert [each["title"] for each in two["findings"]] == [each.title for each in one.findings]
 
 
+# As the report's guide lists them, and an objective of a user's.
+WITHOUT_BASELINE = ("grpo", "embedder", "seq2seq", "transcribe", "debias", "supernet-taught", "examples")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", cases.CASES)
 def test_every_metric_has_a_direction_and_every_task_a_baseline(tiny, name):
@@ -232,7 +236,7 @@ def test_every_metric_has_a_direction_and_every_task_a_baseline(tiny, name):
     verdict = run.verdict
     if name not in ("TwoNetworks", "CarriedState", "SeveralPasses"):  # which are a user's, and declare none
         assert {key.partition("/")[2] for key in run.metrics} == verdict.directions.keys()
-        assert bool(verdict.baseline) == (name not in ("debias", "supernet-taught", "examples"))
+        assert bool(verdict.baseline) == (not name.startswith(WITHOUT_BASELINE))
     assert f"test/{verdict.metric}" in verdict.start
 
 
