@@ -3,7 +3,7 @@
 import errno
 import os
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -26,7 +26,7 @@ from etude.data.text.extrapolation import ExtrapolatingBuilder
 from etude.data.text.token_store import token_dtype
 from etude.distributed.layouts import check_layout, describe_layout
 from etude.distributed.parallelize import check_device_support
-from etude.errors import ConfigError, InputError
+from etude.errors import ConfigError, InputError, ModelError
 from etude.hf.backend.model import HFModel
 from etude.hf.import_model import HubFormatModel
 from etude.hf.inheritance import stated_dtype
@@ -63,7 +63,7 @@ _IMPORTS_BYTES = resident_bytes()  # later the heap also holds what earlier plan
 
 @dataclass(frozen=True)
 class _WeightlessInputs(RunInputs):
-    """Builds objectives without fetching or reading the weights of `model.pretrained`."""
+    """Builds objectives without fetching or loading the weights of `model.pretrained`."""
 
     fakes: FakeTensors = field(default_factory=FakeTensors)
 
@@ -74,7 +74,11 @@ class _WeightlessInputs(RunInputs):
         if not (name and saved) or (saved.is_local and not on_backend):  # its headers are checked
             with self.fakes if on_backend else nullcontext():  # `transformers` would draw whole weights
                 return super().build_objective(phase, starting)
-        self.describe(name, saved, saved.weightless_config())
+        config = saved.weightless_config()
+        if saved.is_local:  # only its tensors say whether a re-saved T5 has an output layer of its own
+            with suppress(ModelError):  # a folder may hold a config alone
+                config = saved.starting_config()
+        self.describe(name, saved, config)
         return self.build_objective(phase)
 
     def expect_dtypes(self, objective: Objective[Any, Any], checkpoint: Checkpoint | None) -> None:
