@@ -26,7 +26,11 @@ CASES["choice"] = ("gpt", {"objective.name": "choice", "table": "choice"})
 CASES["tag"] = ("bert", {"objective.name": "tag", "table": "tag"})
 CASES["qa"] = ("bert", {"objective.name": "qa", "table": "questions"})
 CASES["embedder"] = ("bert", {"objective.name": "embedder", "table": "triplets", "objective.matryoshka": [8]})
-CASES["embedder-scored"] = ("embedder", {"table": "scored_pairs", "optim.lr": 0.003, "objective.loss": "mse"})
+# The correlation of a mere seven test rows is nearly 0, where a relative tolerance is finer than fp32.
+CASES["embedder-scored"] = (
+    "embedder",
+    {"table": "scored_pairs", "optim.lr": 0.003, "objective.loss": "mse", "data.test": 0.2},
+)
 CASES["instruct"] = ("gpt", {"objective.name": "instruct", "table": "instruct"})
 CASES["reward"] = (
     "gpt",

@@ -118,7 +118,10 @@ def _list_documents(pairs: Sequence[TextPair]) -> list[str]:
 def find_cosines(model: Model, pairs: Sequence[TextPair], dimensions: int | None = None) -> Vectors:
     """Return the cosine of each pair's two texts. Both have the model's default prompt, if it has one."""
     texts = list(dict.fromkeys(text for pair in pairs for text in (pair.anchor, *pair.positives)))
-    vectors = dict(zip(texts, _embed(model, texts, None, dimensions), strict=True))
+    # A weak model's cosines are all close to 1, where fp32's rounding of a length shows in their correlation.
+    embedded = _embed(model, texts, None, dimensions).astype(np.float64)
+    embedded /= np.linalg.norm(embedded, axis=1, keepdims=True).clip(min=1e-12)
+    vectors = dict(zip(texts, embedded, strict=True))
     return np.array([vectors[pair.anchor] @ vectors[pair.positives[0]] for pair in pairs])
 
 
