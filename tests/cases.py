@@ -29,7 +29,7 @@ CASES["embedder"] = ("bert", {"objective.name": "embedder", "table": "triplets",
 # The correlation of a mere seven test rows is nearly 0, where a relative tolerance is finer than fp32.
 CASES["embedder-scored"] = (
     "embedder",
-    {"table": "scored_pairs", "optim.lr": 0.003, "objective.loss": "mse", "data.test": 0.2},
+    {"table": "scored_pairs", "optim.lr": 0.001, "objective.loss": "mse", "data.test": 0.2},
 )
 CASES["instruct"] = ("gpt", {"objective.name": "instruct", "table": "instruct"})
 CASES["reward"] = (

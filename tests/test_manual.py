@@ -60,6 +60,8 @@ def small_runs(monkeypatch):
     def made_small(name, settings):
         recipe = as_written(name, settings)
         config, small = recipe.config(), {"train.steps": 2, "train.device": "cpu", "eval.max_batches": 1}
+        if recipe.base == "classify":  # a sweep cannot rank the first batches of different sizes
+            del small["eval.max_batches"]
         if Path(name).name == "config.yaml":
             return recipe
         if config.train.branch_from:
@@ -182,7 +184,7 @@ def test_its_examples_run(page, project, small_runs, command, offline_trackers):
         if language == "sh":
             shell.run(text)
         elif language == "python":
-            exec(compile(text, page, "exec"), names)
+            exec(compile(text, f"<{page.name}>", "exec"), names)  # or pydantic would parse the page
         else:
             recipe = {"extends": "gpt"} | yaml.safe_load(text)
             data = {"tera": "recordings", "cloze": "reviews.csv"}.get(recipe["extends"], "my.txt")
