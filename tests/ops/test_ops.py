@@ -271,15 +271,16 @@ def test_the_low_rank_product_and_its_gradients():
     assert torch.autograd.gradcheck(add, given)
 
 
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("frozen", [False, True])
-def test_in_bf16_the_loss_bears_logits_far_from_zero(frozen):
+def test_in_bf16_the_loss_bears_logits_far_from_zero(frozen, stored):
     """GPT-2's rows have much in common, which puts all of its logits near -100."""
     generator = torch.Generator().manual_seed(0)
     hidden, weight = (torch.randn(rows, 64, generator=generator) / 4 for rows in (50, 1000))
     hidden[:, 0], weight[:, 0] = 50, -2
     targets, added = torch.arange(50), AddedRows([3, 7], torch.ones(2, 64) / 100) if frozen else None
-    hidden.requires_grad_(), weight.requires_grad_(not frozen)
-    exact = linear_cross_entropy(hidden, weight, None, targets, rows=added)
+    hidden, weight = hidden.requires_grad_(), weight.to(stored).requires_grad_(not frozen)
+    exact = linear_cross_entropy(hidden, weight.float(), None, targets, rows=added)
     with torch.autocast("cpu", torch.bfloat16):
         ours = linear_cross_entropy(hidden, weight, None, targets, rows=added)
     torch.testing.assert_close(ours.each, exact.each, atol=0.02, rtol=0)

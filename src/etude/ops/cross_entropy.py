@@ -121,7 +121,7 @@ def linear_cross_entropy(
     with torch.autocast(device, enabled=False):
         matrix = _OutputMatrix(weight, rows, dtype, split)
         if z_loss_weight and matrix.centre is not None:
-            scorer.log_sums += hidden.detach().to(matrix.centre.dtype) @ matrix.centre
+            scorer.log_sums += hidden.detach().float() @ matrix.centre.float()
         total = _LinearCrossEntropy.apply(
             hidden, weight, bias, update, matrix, scorer, chunk_rows, use_triton
         )
@@ -235,9 +235,9 @@ class _Scorer:
 class _OutputMatrix:
     """The weight in the dtype of the pass, with any added rows, and padded to suit the device.
 
-    A large frozen one is converted a part at a time, whenever it is read. One that is rounded to 16 bits
-    first loses its mean row. That moves all of a token's logits alike, which changes only a z-loss and its
-    gradient, and keeps them near zero: GPT-2's are near -100, where bf16 has steps of 0.5.
+    A large frozen one is converted a part at a time, whenever it is read. For a pass in 16 bits it first
+    loses its mean row, however it is stored. That moves all of a token's logits alike, which changes only a
+    z-loss and its gradient, and keeps them near zero: GPT-2's are near -100, where bf16 has steps of 0.5.
     """
 
     def __init__(
@@ -245,11 +245,12 @@ class _OutputMatrix:
     ) -> None:
         self._weight, self.rows, self.dtype = weight.detach(), rows, dtype
         self.centre: Tensor | None = None
-        if dtype.itemsize < weight.itemsize:
-            centre = self._weight[:: max(1, len(weight) // _CENTRE_ROWS)].mean(dim=0)
-            self.centre = centre if split is None else all_reduce(split.group, centre) / split.group.size()
+        if dtype.itemsize == 2:
+            centre = self._weight[:: max(1, len(weight) // _CENTRE_ROWS)].float().mean(dim=0)
+            centre = centre if split is None else all_reduce(split.group, centre) / split.group.size()
+            self.centre = centre.to(dtype)  # so that a weight in 16 bits loses it without being widened
         self.padded_size = len(weight) + (-len(weight) % _ALIGNMENT if weight.is_cuda else 0)
-        is_copied = weight.dtype != dtype or rows is not None
+        is_copied = weight.dtype != dtype or rows is not None or self.centre is not None
         divided = is_copied and not weight.requires_grad
         self._parts = _slices(self.padded_size, rows_to_widen(weight) if divided else self.padded_size)
         self._whole = self._convert(self._parts[0]) if len(self._parts) == 1 else None
@@ -376,8 +377,11 @@ def _padded_to_alignment(
     if not spare and centre is None:
         return x.to(dtype, copy=copy)
     result = x.new_empty(len(x) + spare, *x.shape[1:], dtype=dtype)
-    for rows in _slices(len(x), len(x) if centre is None else rows_to_widen(x)):
-        result[rows] = x[rows] if centre is None else x[rows] - centre
+    if centre is None:
+        result[: len(x)] = x
+    else:
+        for rows in _slices(len(x), rows_to_widen(x)):
+            torch.sub(x[rows], centre, out=result[rows])
     result[len(x) :] = 0
     return result
 
