@@ -125,6 +125,27 @@ def test_a_file_that_another_program_holds_is_waited_for(monkeypatch, refusals, 
     assert path.read_bytes().decode() == ends_as and os.listdir() == ["note"]  # noqa: PTH208
 
 
+def test_a_run_resumes_while_its_mirror_or_a_scanner_reads_its_files(tiny, monkeypatch):
+    settings, refused = tiny | {"out": "run", "checkpoint.every": 2, "checkpoint.keep": 1}, set()
+
+    def in_use_at_first(change):
+        def attempt(path, *rest, **options):
+            if Path(path).is_file() and Path(path).resolve().is_relative_to(run) and path not in refused:
+                refused.add(path)
+                error = PermissionError(errno.EACCES, "The file is being used by another process", str(path))
+                error.winerror = 32
+                raise error
+            return change(path, *rest, **options)
+
+        return attempt
+
+    run = train(settings | {"train.stop_at": 3}).folder.resolve()
+    for name in ("unlink", "rename", "replace"):
+        monkeypatch.setattr(os, name, in_use_at_first(getattr(os, name)))
+    assert train(settings).status == "finished"
+    assert "summary.json" in {Path(path).name for path in refused}
+
+
 @on_linux
 def test_on_windows_a_worker_lives_as_long_as_a_launcher_that_is_not_its_parent():
     launcher = subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE)

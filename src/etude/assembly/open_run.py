@@ -36,7 +36,7 @@ from etude.runs.run_folder import RunFolder
 from etude.training.phase import TrainingPhase, check_feed
 from etude.training.ramp import check_ramp, check_ramp_rises
 from etude.training.state import Progress, list_exports, saved_tensors
-from etude.utils.files import PICTURES, PREDICTIONS, display_path
+from etude.utils.files import PICTURES, PREDICTIONS, display_path, remove
 from etude.utils.logging import logger, silenced
 
 
@@ -144,7 +144,7 @@ class RunRequest:
         job, progress, parent = self.find_start(self.prepare(), world_size)
         if self.resumes:
             if self.folder.finished:  # but for its test, which a kill from here on must not lose
-                self.folder.summary_file.unlink()
+                remove(self.folder.summary_file)
             self.folder.write_config(job.config)
         else:
             data = job.inputs.corpus

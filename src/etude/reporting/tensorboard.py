@@ -142,7 +142,7 @@ class Pictures(MetricLogger):
             for path in self._folder.glob("*.png"):
                 name = re.fullmatch(PICTURE_NAME, path.name)
                 if name and int(name[1]) > step:
-                    path.unlink()
+                    remove(path)
             remove_partial_files(self._folder)
 
     def log_pictures(self, step: int, pictures: Mapping[str, Picture]) -> None:

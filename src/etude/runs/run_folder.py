@@ -140,7 +140,7 @@ class RunFolder:
 
     def reopen(self, step: int) -> None:
         """Clear away all that came after the checkpoint at `step`."""
-        self.summary_file.unlink(missing_ok=True)
+        files.remove(self.summary_file)
         files.remove_partial_files(self.path)
         files.remove_partial_files(self.checkpoints.folder)
         for later in self.checkpoints.steps():

@@ -122,10 +122,10 @@ class SweepFolder:
     def clear(self, delete_run: Callable[[Path], None]) -> None:
         """Delete the sweep's summary, report and runs, and last its record."""
         record = self.record()
-        self.summary_file.unlink(missing_ok=True)
+        files.remove(self.summary_file)
         remove_run_files(self.report_file)
         # So that a kill meanwhile leaves no scores on record for runs that are gone.
         self.write_record(SweepRecord({}, {}, False, [Trial(trial.name, {}) for trial in record.trials]))
         for trial in record.trials:
             delete_run(self.run_path(trial))
-        self.record_file.unlink()
+        files.remove(self.record_file)
