@@ -142,7 +142,8 @@ def test_under_a_real_limit_on_memory(tiny, asked):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         pool.submit(train_within, 500 * 2**20, settings).result()
     found = json.loads(Path("run/etude-memory.json").read_text())["sizes"]
-    assert series("run", SIZE)[1] < 32 and (asked != "auto" or [each["step"] for each in found] == [0])
+    assert 4 <= series("run", SIZE)[1] < 32  # it stops halving once the passes fit
+    assert asked != "auto" or [each["step"] for each in found] == [0]
 
 
 def test_resuming_at_step_one_million_reads_no_earlier_example_and_no_text(tiny, monkeypatch):

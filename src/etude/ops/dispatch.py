@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from functools import cache
 from typing import NamedTuple
 
+import psutil
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -83,8 +84,15 @@ def on_one_thread() -> Iterator[None]:
 
 
 def keep_freed_memory() -> None:
-    """From now on keep freed blocks, for speed: if returned, their pages are faulted in again each step."""
-    _configure_malloc({_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1})
+    """From now on keep freed blocks, for speed: if returned, their pages are faulted in again each step.
+
+    Under `ulimit -v` they are returned instead. One pass that is too large would fill the address space for
+    good, and leave none for a new thread or for the code that oneDNN generates.
+    """
+    if sys.platform == "linux" and psutil.Process().rlimit(psutil.RLIMIT_AS)[0] > 0:
+        return_freed_memory()
+    else:
+        _configure_malloc({_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1})
 
 
 def return_freed_memory() -> None:
