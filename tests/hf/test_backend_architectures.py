@@ -42,6 +42,7 @@ SETTINGS = {"model.pretrained": "start", "model.family": "transformers", "data.t
 SETTINGS |= {"data.seq_len": 16, "train.steps": 2, "train.batch_size": 2, "train.device": "cpu", "out": "run"}
 SETTINGS |= {"optim.lr": 1e-3, "eval.every": 0, "eval.max_batches": 1, "log.every": 1}
 SETTINGS |= {"model.balance_weight": 0.0, "model.z_loss_weight": 0.0}
+SETTINGS |= {"train.precision": "fp32"}  # as the reference's: on some CPUs the default is bf16
 NOT_SHRUNK = "could not be shrunk"
 
 

@@ -142,7 +142,8 @@ def test_both_get_the_models_sampling():
     settings = {"temperature": 0.5, "top_k": 7, "repetition_penalty": 1.25}
     bases.edit_json("base/generation_config.json", do_sample=True, **settings)
     with llama.serve(export()) as ask:
-        used = ask("/completion", prompt="Hi", n_predict=1)["generation_settings"]
+        # The grammar keeps it from drawing half of a character, which the server refuses to send.
+        used = ask("/completion", prompt="Hi", n_predict=1, grammar='root ::= "a"')["generation_settings"]
     expected = {"temperature": 0.5, "top_k": 7, "top_p": 1, "min_p": 0, "repeat_penalty": 1.25}
     assert {name: used[name] for name in expected} == expected
     written = {name: float(value) for name, value in re.findall(r"PARAMETER (\w+) ([\d.]+)", modelfile())}

@@ -80,7 +80,8 @@ def assert_close(ours, theirs):
     [
         ("llama", LORA | {"model.train_tokens": "<mask>"}),
         *slow(
-            ("mamba", {"model.freeze": 1, "train.activation_checkpointing": True}),
+            # One of its gradients is 1e-7, whose rounding error Adam would magnify at the usual epsilon.
+            ("mamba", {"model.freeze": 1, "train.activation_checkpointing": True, "optim.eps": 1e-5}),
             ("llama", LORA | {"train.precision": "bf16"}),
             ("llama", LORA | {"train.precision": "fp16", "train.loss_scale": 128}),
             ("llama", LORA | BACKEND | {"train.precision": "bf16", "model.train_tokens": "<mask>"}),
