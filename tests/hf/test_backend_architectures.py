@@ -191,9 +191,8 @@ def test_it_has_the_loss_of_transformers_or_is_refused(kind, name):
     outcome, details = examine(kind, name)
     if outcome == NOT_SHRUNK:
         pytest.skip(f"{outcome}: {details[0]}")
-    assert outcome == "trained" or re.search(
-        "is not causal|not a causal or masked language model|reads at least", details[0]
-    ), details[0]
+    causes = "is not causal|not a causal or masked language model|only as a text-to-text|reads at least"
+    assert outcome == "trained" or re.search(causes, details[0]), details[0]
 
 
 if __name__ == "__main__":

@@ -90,7 +90,8 @@ def read_backend_config(config: Mapping[str, Any]) -> TransformerConfig:
         layers = validate_option("layers", hf_config.num_hidden_layers, "num_hidden_layers")
         hidden = validate_option("hidden", hf_config.hidden_size, "hidden_size")
         heads = validate_option("heads", count_heads(hf_config, 1), "num_attention_heads")
-        limits = ("max_position_embeddings", "max_source_positions")
+        side = "target" if kind == "causal" else "source"  # Whisper's decoder alone is a causal model
+        limits = ("max_position_embeddings", f"max_{side}_positions")
         positions = next(filter(None, (getattr(hf_config, name, None) for name in limits)), 2048)
         positions = 2048 if positions == -1 else positions  # XLNet's way of saying that it has no limit
         counts_from_pad = re.search("roberta|camembert|mpnet|longformer|data2vec", hf_config.model_type)
