@@ -140,10 +140,11 @@ def test_a_run_resumes_while_its_mirror_or_a_scanner_reads_its_files(tiny, monke
         return attempt
 
     run = train(settings | {"train.stop_at": 3}).folder.resolve()
+    (run / ".left.etude-partial").touch()  # as a kill leaves it
     for name in ("unlink", "rename", "replace"):
         monkeypatch.setattr(os, name, in_use_at_first(getattr(os, name)))
     assert train(settings).status == "finished"
-    assert "summary.json" in {Path(path).name for path in refused}
+    assert {"summary.json", ".left.etude-partial"} <= {Path(path).name for path in refused}
 
 
 @on_linux

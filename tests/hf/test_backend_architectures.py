@@ -191,7 +191,9 @@ def test_it_has_the_loss_of_transformers_or_is_refused(kind, name):
     outcome, details = examine(kind, name)
     if outcome == NOT_SHRUNK:
         pytest.skip(f"{outcome}: {details[0]}")
-    causes = "is not causal|not a causal or masked language model|only as a text-to-text|reads at least"
+    causes = "is not causal|not a causal or masked language model|reads at least"
+    if (kind, name) == ("masked", "bart"):  # that class is the whole encoder-decoder
+        causes = "only as a text-to-text model"
     assert outcome == "trained" or re.search(causes, details[0]), details[0]
 
 

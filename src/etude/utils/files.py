@@ -192,10 +192,7 @@ def _retry_while_in_use(change: Callable[..., object], *paths: Path) -> None:
 def remove_partial_files(folder: Path) -> None:
     """Delete what killed writers left in `folder`."""
     for path in folder.glob(f".*{_SCRATCH_SUFFIX}"):
-        if path.is_dir():
-            shutil.rmtree(path)
-        else:
-            path.unlink()
+        _retry_while_in_use(shutil.rmtree if path.is_dir() else Path.unlink, path)
 
 
 def expand_user(path: str | os.PathLike[str]) -> Path:
