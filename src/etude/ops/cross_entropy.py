@@ -22,6 +22,7 @@ _STRIP_ELEMENTS = 2**20  # stay in the cache over the passes of the softmax
 _CACHE_LINE = 16  # values
 _ACCELERATOR_CHUNK_ELEMENTS = 2**27
 _KERNEL_CHUNK_ELEMENTS = 2**29  # no copy in fp32 is made, so this takes no more memory
+_MAX_PART_ELEMENTS = 2**25  # of a frozen weight's copy, which is held beside the logits, at the peak
 _ALIGNMENT = 64  # tensor cores are several times slower on a vocabulary of odd size
 _MIN_ROWS = 512  # below this, reading the weight for each chunk costs more than the product
 _MIN_ROWS_IF_FROZEN = 256  # in 16 bits, a weight is half as much to read, and has no gradient
@@ -252,7 +253,8 @@ class _OutputMatrix:
         self.padded_size = len(weight) + (-len(weight) % _ALIGNMENT if weight.is_cuda else 0)
         is_copied = weight.dtype != dtype or rows is not None or self.centre is not None
         divided = is_copied and not weight.requires_grad
-        self._parts = _slices(self.padded_size, rows_to_widen(weight) if divided else self.padded_size)
+        height = rows_to_widen(weight, _MAX_PART_ELEMENTS) if divided else self.padded_size
+        self._parts = _slices(self.padded_size, height)
         self._whole = self._convert(self._parts[0]) if len(self._parts) == 1 else None
 
     def project(self, states: Tensor) -> Tensor:
