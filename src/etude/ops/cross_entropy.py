@@ -247,7 +247,7 @@ class _OutputMatrix:
         self._weight, self.rows, self.dtype = weight.detach(), rows, dtype
         self.centre: Tensor | None = None
         if dtype.itemsize == 2:
-            centre = self._weight[:: max(1, len(weight) // _CENTRE_ROWS)].float().mean(dim=0)
+            centre = self._weight[:: max(1, len(weight) // _CENTRE_ROWS)].mean(dim=0, dtype=torch.float32)
             centre = centre if split is None else all_reduce(split.group, centre) / split.group.size()
             self.centre = centre.to(dtype)  # so that a weight in 16 bits loses it without being widened
         self.padded_size = len(weight) + (-len(weight) % _ALIGNMENT if weight.is_cuda else 0)
