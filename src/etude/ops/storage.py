@@ -86,9 +86,12 @@ def widen_rows(rows: Tensor) -> Tensor:
     return rows.float() if is_compact(rows) else rows
 
 
-def rows_to_widen(weight: Tensor, on_an_accelerator: int = _WIDENED_ON_AN_ACCELERATOR) -> int:
-    """Return how many of a matrix's rows to widen at once. On an accelerator they hold so many values."""
-    most = _WIDENED_ON_A_CPU if eager_on_cpu(weight) else on_an_accelerator
+def rows_to_widen(weight: Tensor, accelerator_elements: int = _WIDENED_ON_AN_ACCELERATOR) -> int:
+    """Return how many of a matrix's rows to widen at once.
+
+    On an accelerator, that is as many as fit in `accelerator_elements`. A CPU has a smaller, fixed limit.
+    """
+    most = _WIDENED_ON_A_CPU if eager_on_cpu(weight) else accelerator_elements
     return max(1, most // full_shape(weight)[1] // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
 
 
