@@ -47,6 +47,7 @@ MODELS = {
         lambda: small(hf.ModernBertForMaskedLM, pad_token_id=1, local_attention=40),
         "attention loss",
     ),
+    "states-beside-logits": (lambda: small(hf.MoshiForCausalLM, ffn_dim=64), "attention loss cache"),
     "chunks": (
         lambda: small(
             hf.Llama4ForCausalLM, **EXPERTS, intermediate_size_mlp=16, attention_chunk_size=20, floor_scale=30
@@ -57,7 +58,7 @@ MODELS = {
     "linear-attention": (lambda: multimodal("qwen3_5"), "loss own"),
     "multimodal": (lambda: multimodal("gemma3"), "attention loss cache"),
 }
-QUICK = list(MODELS)[:9]
+QUICK = list(MODELS)[:10]
 ROWS, DOCUMENTS = [48, 48, 9], [40, 8, 34, 1, 13, 3, 6]
 TOKENS = torch.randint(5, 300, (sum(ROWS),), generator=torch.Generator().manual_seed(0))
 

@@ -112,7 +112,8 @@ class _Probe:
 
     def _call(self, arguments: Mapping[str, Any]) -> list[Tensor]:
         result = self._model(**arguments)
-        return [result.last_hidden_state if "last_hidden_state" in result else read_logits(result)]
+        has_logits = "logits" in result or "start_logits" in result  # Moshi gives its hidden states too
+        return [read_logits(result) if has_logits else result.last_hidden_state]
 
     def _arguments(self, rows: Tensor) -> dict[str, Any]:
         inputs = ModelInput(Layout.of([rows.size(1)] * len(rows), causal=self._causal), rows.flatten())
